@@ -1,0 +1,143 @@
+"""Data as users hold it (lists, frames, ints, bools), turned into checked JAX arrays."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt2.core.checks import COUNT_LIMIT
+from jaxopt2.core.tracing import is_traced
+from jaxopt2.core.tree import Array, PyTree
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Number | np.bool_)
+
+
+def _is_number_list(value: Any) -> bool:
+    """Whether a list is a nested list of numbers, not a container of arrays."""
+    if not isinstance(value, list):
+        return False
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return _is_number(value) or (isinstance(value, list) and not value)
+
+
+def _on_host(name: str, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+        if array.dtype == object:  # a frame with columns of several types
+            array = array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers, none missing: {error}") from error
+    if array.dtype.kind in "SUMm":
+        raise TypeError(f"{name} must hold numbers, but has dtype {array.dtype}")
+    return array
+
+
+def as_array(name: str, value: Any, *, inexact: bool = False, finite: bool = True) -> Array:
+    """One JAX array. With `inexact`, ints and bools become floats. NaN is always refused."""
+    if np.shape(value)[:1] >= (COUNT_LIMIT,) if hasattr(value, "shape") else False:
+        raise ValueError(f"{name} must have fewer than 2**31 rows, got {len(value)}")
+    if isinstance(value, list | tuple) and is_traced(value):
+        value = jnp.asarray(value)
+    if not isinstance(value, jax.Array):
+        value = _on_host(name, value)
+    elif jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return value
+    exact = not jnp.issubdtype(value.dtype, jnp.inexact)
+    dtype = jax.dtypes.canonicalize_dtype(float if inexact and exact else value.dtype)
+    if isinstance(value, np.ndarray):
+        with np.errstate(over="ignore"):
+            host = value.astype(
+                dtype, order="C"
+            )  # a copy: later changes to the user's array must not reach us
+        if exact and not inexact and dtype != value.dtype and np.any(host != value):
+            raise ValueError(f"{name} has integers too large for {dtype}: convert it to float, or enable x64")
+        _check_values(name, host, finite)
+        return jax.device_put(host)
+    if not isinstance(value, jax.core.Tracer):
+        _check_values(name, value, finite)
+    return value if value.dtype == dtype and not jax.typeof(value).weak_type else value.astype(dtype)
+
+
+def _check_values(name: str, array: Array, finite: bool) -> None:
+    if isinstance(array, jax.Array) and len(array.devices()) == 1:
+        array = np.asarray(array)  # no compilation, and on a CPU no copy
+    xp = np if isinstance(array, np.ndarray) else jnp
+    with jax.ensure_compile_time_eval():
+        good = xp.isfinite(array) if finite else ~xp.isnan(array)
+        if not good.all():
+            index = tuple(int(i) for i in np.argwhere(~np.asarray(good))[0])
+            need = f"finite in {array.dtype}" if finite else "free of NaN"
+            raise ValueError(f"{name} must be {need}, but has {array[index]} at index {index}")
+
+
+def as_params(name: str, value: Any, *, finite: bool = True) -> PyTree:
+    """A pytree of floating-point arrays. A list of numbers is one array."""
+    params = jax.tree.map(
+        lambda leaf: as_array(name, leaf, inexact=True, finite=finite), value, is_leaf=_is_number_list
+    )
+    if not any(leaf.size for leaf in jax.tree.leaves(params)):
+        raise ValueError(f"{name} is empty")
+    return params
+
+
+def as_rows(name: str, value: Any) -> PyTree:
+    """A pytree of arrays that share a leading axis. A list or tuple of numbers is one array."""
+
+    def is_column(node: Any) -> bool:
+        flat_tuple = isinstance(node, tuple) and bool(node) and all(map(_is_number, node))
+        return flat_tuple or _is_number_list(node)
+
+    def convert(path: Any, leaf: Any) -> Array:
+        return as_array(name + jax.tree_util.keystr(path), leaf)
+
+    rows = jax.tree.map_with_path(convert, value, is_leaf=is_column)
+    row_count(
+        {name + jax.tree_util.keystr(path): a for path, a in jax.tree.leaves_with_path(rows)} or {name: []}
+    )
+    return rows
+
+
+def row_count(columns: dict[str, Array]) -> int:
+    """The length of the leading axis that the named arrays must share."""
+    for name, column in columns.items():
+        if np.ndim(column) == 0:
+            raise ValueError(f"{name} must have a leading axis of rows, but is a scalar")
+        if len(column) == 0:
+            raise ValueError(f"{name} is empty")
+    lengths = {name: len(column) for name, column in columns.items()}
+    if len(set(lengths.values())) > 1:
+        listing = ", ".join(f"{name} has {n}" for name, n in lengths.items())
+        raise ValueError(f"leading axes must be equal in length, but {listing}")
+    return next(iter(lengths.values()))
+
+
+def as_vector(name: str, value: Any) -> Array:
+    """A one-dimensional floating-point array. A single column counts as one."""
+    vector = as_array(name, value, inexact=True)
+    if vector.ndim == 2 and vector.shape[1] == 1:
+        vector = vector[:, 0]
+    if vector.ndim != 1:
+        raise ValueError(f"{name} must be one-dimensional, got shape {vector.shape}")
+    return vector
+
+
+def require(name: str, array: Array, holds: Any, need: str) -> None:
+    """Raise unless the NumPy predicate `holds` is true of every entry. Tracers pass."""
+    if not isinstance(array, jax.core.Tracer):
+        host = np.asarray(array).ravel()
+        good = holds(host)
+        if not good.all():
+            index = int(np.argmin(good))
+            raise ValueError(f"{name} must be {need}, but has {host[index]} at index {index}")
+
+
+def stack_lists(value: PyTree) -> PyTree:
+    """Make each list of numbers one array, and leave the rest as it is."""
+    return jax.tree.map(
+        lambda a: jnp.asarray(a, float) if isinstance(a, list) else a, value, is_leaf=_is_number_list
+    )

@@ -1,0 +1,52 @@
+"""Loops that are fast when only evaluated and lean when differentiated."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxopt2.core.tree import Array, PyTree
+
+T = TypeVar("T")
+
+
+def while_loop(
+    running: Callable[[T], Array], body: Callable[[T], T], state: T, limit: int | None = None
+) -> T:
+    """`lax.while_loop`. Given a `limit` on the trips, it has reverse derivatives in O(√limit) memory."""
+    if limit is None:
+        return jax.lax.while_loop(running, body, state)
+
+    def repeated(function: Callable[[T], T], times: int) -> Callable[[T], T]:
+        trip = jax.checkpoint(lambda s: jax.lax.cond(running(s), function, lambda s: s, s), prevent_cse=False)
+        return lambda s: jax.lax.scan(lambda s, _: (trip(s), None), s, length=times)[0]
+
+    if limit <= 32:
+        return repeated(body, limit)(state)
+    side = math.isqrt(limit - 1) + 1
+    return repeated(repeated(body, side), side)(state)
+
+
+def linearised(
+    function: Callable[[PyTree], PyTree], primal: PyTree, tangent: PyTree
+) -> tuple[PyTree, PyTree]:
+    """`jax.jvp` along only those leaves whose tangent is not a symbolic zero."""
+    structure: Any
+    leaves, structure = jax.tree.flatten(primal)
+    moving = {i: t for i, t in enumerate(structure.flatten_up_to(tangent)) if not isinstance(t, SymbolicZero)}
+
+    def of_moving(values: dict[int, Any]) -> PyTree:
+        return function(jax.tree.unflatten(structure, [values.get(i, leaf) for i, leaf in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
+
+
+def differentiated_as(
+    fast: Callable[[PyTree], PyTree], reversible: Callable[[PyTree], PyTree]
+) -> Callable[[PyTree], PyTree]:
+    """A function that evaluates `fast` and takes its derivatives from `reversible`, which must equal it."""
+    function = jax.custom_jvp(fast)
+    function.defjvp(lambda x, dx: linearised(reversible, x[0], dx[0]), symbolic_zeros=True)
+    return function

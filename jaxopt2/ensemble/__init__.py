@@ -1,0 +1,1 @@
+"""Many stochastic runs at once, and estimates from them."""

@@ -1,0 +1,103 @@
+"""A Monte Carlo estimate of a metric at each recorded step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt2.core import checks
+from jaxopt2.core.node import Node, static
+from jaxopt2.core.tree import Array
+
+
+class Estimate(Node):
+    """`samples` has axes (runs, steps, …), after any axes of a sweep. Statistics are taken over the runs.
+
+    They are computed in float64 unless traced. No run is ever left out: one that diverged makes
+    the mean infinite or NaN.
+
+    >>> problem = jo.problems.least_squares([[1.0], [1.0]], [0.0, 2.0])
+    >>> error = jo.simulate(problem, jo.sgd(0.1), [0.0], steps=50, runs=4000, x_star=[1.0])["error"]
+    >>> low, high = error.interval(0.999)
+    >>> bool(low[-1] < 1 / 9 < high[-1])
+    True
+    """
+
+    samples: Array
+    recorded: tuple[int, ...] = static()
+    run_axis: int = static(default=0)
+
+    @property
+    def steps(self) -> np.ndarray:
+        return np.array(self.recorded)
+
+    @property
+    def runs(self) -> int:
+        return self.samples.shape[self.run_axis]
+
+    @property
+    def mean(self) -> Array:
+        return self._reduce(lambda xp, samples, dtype: samples.mean(self.run_axis, dtype=dtype))
+
+    @property
+    def stderr(self) -> Array:
+        """The standard error of the mean. It is NaN for a single run."""
+        if self.runs == 1:
+            return self.mean * np.nan
+        spread = self._reduce(lambda xp, samples, dtype: samples.std(self.run_axis, dtype=dtype, ddof=1))
+        return spread / self.runs**0.5
+
+    def interval(self, level: float = 0.95) -> tuple[Array, Array]:
+        """The lower and upper ends of Student's confidence interval for the mean."""
+        from scipy.special import stdtrit
+
+        level = checks.number("level", level, 0, 1, ends="()")
+        mean, half = self.mean, float(stdtrit(self.runs - 1, (1 + level) / 2)) * self.stderr
+        return self._reduce(lambda *_: (mean - half, mean + half))
+
+    def quantile(self, q: Any) -> Array:
+        """Quantiles over the runs. A NaN counts as +∞, so a few diverged runs leave the median finite."""
+        if not np.all((np.asarray(q) >= 0) & (np.asarray(q) <= 1)):
+            raise ValueError(f"q must be from 0 to 1, got {q}")
+
+        def quantile(xp: Any, samples: Array, dtype: Any) -> Array:
+            values = xp.where(xp.isnan(samples), xp.inf, samples).astype(dtype)
+            between, nearest = (
+                xp.quantile(values, xp.asarray(q), self.run_axis, method=m) for m in ("linear", "higher")
+            )
+            return xp.where(xp.isnan(between), nearest, between)  # interpolating towards ∞ gives NaN
+
+        return self._reduce(quantile)
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        """The difference, paired run by run. With one key, the runs' shared noise cancels."""
+        if not isinstance(other, Estimate):
+            return NotImplemented
+        if self.recorded != other.recorded:
+            raise ValueError("estimates must be recorded at the same steps to be paired")
+        ours, theirs = self.samples.shape[self.run_axis :], other.samples.shape[other.run_axis :]
+        if ours != theirs:
+            raise ValueError(
+                f"estimates must have the same runs and shape to be paired, got {ours} and {theirs}"
+            )
+        difference = self._reduce(lambda *_: self.samples - other.samples)
+        return Estimate(difference, self.recorded, max(self.run_axis, other.run_axis))
+
+    def _reduce(self, statistic: Callable[[Any, Array, Any], Any]) -> Any:
+        if isinstance(self.samples, jax.core.Tracer):
+            return statistic(jnp, self.samples, self.samples.dtype)
+        with np.errstate(invalid="ignore", over="ignore"):
+            return statistic(np, np.asarray(self.samples), np.promote_types(self.samples.dtype, np.float64))
+
+    def __repr__(self) -> str:
+        head = f"Estimate from {self.runs:,} runs at {len(self.recorded)} steps"
+        return head if isinstance(self.samples, jax.core.Tracer) else f"{head}; at the last: {self.summary()}"
+
+    def summary(self) -> str:
+        """The mean and its standard error at the last step."""
+        mean, stderr = (np.take(a, -1, self.run_axis) for a in (self.mean, self.stderr))
+        if mean.ndim == 0:
+            return f"{mean:.4g} ± {stderr:.2g}"
+        return f"means from {np.min(mean):.4g} to {np.max(mean):.4g}, shape {mean.shape}"

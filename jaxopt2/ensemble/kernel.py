@@ -1,0 +1,160 @@
+"""The compiled heart of `simulate`: advance a tile of runs, and record them on the way."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt2.core import loops, tree
+from jaxopt2.core.node import static
+from jaxopt2.core.rule import iterate
+from jaxopt2.core.tracing import Traced
+from jaxopt2.core.tree import Array, PyTree
+from jaxopt2.ensemble.method import Method
+from jaxopt2.ensemble.metrics import Metrics
+from jaxopt2.parallel.kernel import Kernel, varying_axes
+from jaxopt2.problems.base import Problem, Ticket
+from jaxopt2.sampling.bits import U32, Words, as_key
+from jaxopt2.sampling.draws import Draws, Purpose, stream
+from jaxopt2.sampling.schemes import Scheme
+
+SETTLE_EVERY = 16
+
+
+class Run(NamedTuple):
+    """One run between steps.
+
+    Below float64, small updates would vanish when added to the parameters. They are summed in `drift`
+    instead, and settled into `anchor` every few steps with the rounding error left behind.
+    """
+
+    anchor: PyTree
+    drift: PyTree
+    optimizer: PyTree
+
+    @property
+    def params(self) -> PyTree:
+        return self.anchor if self.drift is None else tree.add(self.anchor, self.drift)
+
+    def moved(self, updates: PyTree, optimizer: PyTree) -> "Run":
+        if self.drift is None:
+            return Run(tree.add(self.anchor, updates), None, optimizer)
+        return Run(self.anchor, tree.add(self.drift, updates), optimizer)
+
+    def settled(self) -> "Run":
+        return self if self.drift is None else Run(*tree.two_sum(self.anchor, self.drift), self.optimizer)
+
+
+class Lane(NamedTuple):
+    number: Array
+    setting: PyTree
+    resumed: Run | None
+
+
+class Tile(NamedTuple):
+    step: Array
+    recorded: Array
+    run: Run
+    records: tuple[Array, ...]
+    point: PyTree  # to report
+
+
+class Simulation(Kernel):
+    problem: Problem
+    scheme: Scheme
+    method: Method
+    metrics: Metrics
+    start: PyTree  # x0, or a `Traced` function of a key
+    key: Words
+    record_at: Array  # ascending, then padded with a step that never comes
+    first: Array
+    last: Array
+    batch_size: int = static()
+    block: int = static()  # steps drawn at once; blocks start at its multiples, so chunking changes nothing
+    span: int | None = static(default=None)  # the number of steps, which only derivatives need fixed
+
+    def begin(self, lane: Lane) -> Run:
+        x0 = self.start
+        if isinstance(x0, Traced):
+            x0 = x0(as_key(stream(self.key, lane.number, Purpose.START)))
+        narrow = any(jnp.finfo(leaf.dtype).bits < 64 for leaf in jax.tree.leaves(x0))
+        drift = jax.tree.map(lambda x: jnp.zeros_like(x, jnp.promote_types(x.dtype, jnp.float32)), x0)
+        return Run(x0, drift if narrow else None, self.method.init(lane.setting, x0))
+
+    def step(self, setting: PyTree, run: Run, ticket: Ticket) -> Run:
+        always_settled = self.block > SETTLE_EVERY
+        batch, params = self.problem.batch(self.scheme, ticket), run.anchor if always_settled else run.params
+        value, grads = jax.value_and_grad(batch)(params)
+        run = run.moved(*self.method.update(setting, grads, run.optimizer, params, value, batch))
+        return run.settled() if always_settled else run
+
+    def ticket(self, block: Ticket, offset: Array) -> Ticket:
+        """One step of a block, with axes (run, slot)."""
+
+        def pick(a: Array) -> Array:
+            step = jax.lax.dynamic_index_in_dim(a, offset, keepdims=False)
+            return step.reshape(len(step) // self.batch_size, self.batch_size, *step.shape[1:])
+
+        return jax.tree.map(pick, block)
+
+    def init(self, lanes: Lane) -> Tile:
+        run = jax.vmap(self.begin)(lanes) if lanes.resumed is None else lanes.resumed
+        count = len(lanes.number)
+        measured = jax.eval_shape(self.metrics, run.anchor, self.first)
+        records = tuple(jnp.zeros((count, len(self.record_at) - 1, *m.shape[1:]), m.dtype) for m in measured)
+        return Tile(jnp.full(count, self.first), jnp.zeros(count, jnp.int32), run, records, run.anchor)
+
+    def run_axes(self, lanes: Lane, draws: Draws) -> Run:
+        def some_steps(inputs: tuple[Lane, Ticket]) -> Run:
+            lane, ticket = inputs
+            return jax.lax.fori_loop(
+                0, 2, lambda _, run: self.step(lane.setting, run, ticket), self.begin(lane)
+            )
+
+        tickets = jax.eval_shape(lambda: self.ticket(self.problem.draw(self.scheme, draws), 0))
+        return Run(0, 0, varying_axes(some_steps, (lanes, tickets)).optimizer)
+
+    def advance(self, lanes: Lane, state: Tile, budget: Array) -> tuple[Tile, Array]:
+        count, draws = len(lanes.number), Draws.of(self.key, lanes.number, self.batch_size)
+        axes: Any = 0 if not jax.tree.leaves(state.run.optimizer) else self.run_axes(lanes, draws)
+        step_runs = jax.vmap(self.step, (0, axes, 0), axes)
+        report = jax.vmap(lambda run: iterate(run.optimizer, run.params), (axes,), axis_size=count)
+        stop = jnp.minimum(self.last, state.step[0] + budget.astype(U32))
+        limit = lambda trips: None if self.span is None else trips
+
+        def record(s: Tile) -> Tile:
+            values = self.metrics(report(s.run), s.step)
+            write = lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, s.recorded, 1)
+            return s._replace(recorded=s.recorded + 1, records=jax.tree.map(write, s.records, values))
+
+        def segment(s: Tile) -> Tile:
+            """Go on to the next record or the end of the block, whichever comes first."""
+            base = s.step - s.step % self.block
+            end = jnp.minimum(jnp.minimum(stop, self.record_at[s.recorded]), base + self.block)
+            block = self.problem.draw(self.scheme, draws.at(base + jnp.arange(self.block, dtype=U32)))
+
+            def one_step(carry: tuple[Array, Run]) -> tuple[Array, Run]:
+                ticket = self.ticket(block, carry[0])
+                return carry[0] + 1, step_runs(lanes.setting, carry[1], ticket)
+
+            length = end - base
+            _, run = loops.while_loop(
+                lambda c: c[0] < length, one_step, (s.step - base, s.run), limit(self.block)
+            )
+            if self.block <= SETTLE_EVERY:
+                run = tree.select(length == self.block, run.settled(), run)
+            return loops.while_loop(is_due, record, s._replace(step=end, run=run), limit(1))
+
+        is_due = lambda s: self.record_at[s.recorded] == s.step
+        shared = lambda axis, part: part if axis == 0 else jax.tree.map(lambda a: a[0], part)
+        run = jax.tree.map(shared, axes, state.run, is_leaf=lambda axis: axis is None)
+        s = Tile(state.step[0], state.recorded[0], run, state.records, None)
+        segments = (self.span or 0) // self.block + len(self.record_at) + 1
+        s = loops.while_loop(lambda s: s.step < stop, segment, s, limit(segments))
+        run = jax.vmap(lambda run: run, (axes,), axis_size=count)(s.run)
+        tile = Tile(jnp.full(count, s.step), jnp.full(count, s.recorded), run, s.records, report(s.run))
+        return tile, self.last - s.step
+
+    def complete(self, lanes: Lane) -> Tile:
+        fast = lambda inputs: Kernel.complete(inputs[0].replace(span=None), inputs[1])
+        return loops.differentiated_as(fast, lambda inputs: Kernel.complete(*inputs))((self, lanes))

@@ -1,0 +1,58 @@
+"""Polyak–Ruppert averaging."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxopt2.core import checks, tree
+from jaxopt2.core.rule import Optimizer, Rule, as_rule, iterate, map_unmasked, need_params
+from jaxopt2.core.tree import Array, PyTree
+
+
+class AveragedState(NamedTuple):
+    inner: PyTree
+    updates: Array
+    mean: PyTree
+    lost: PyTree  # by rounding; without it a float32 mean stalls after about 1e7 steps
+
+    def iterate(self, params: PyTree) -> PyTree:
+        return map_unmasked(lambda x, mean: mean.astype(jnp.result_type(x)), params, self.mean)
+
+
+class Averaged(Rule):
+    inner: Rule
+    start: Array
+
+    def init(self, params: PyTree) -> AveragedState:
+        mean = jax.tree.map(
+            lambda x: jnp.array(x, jnp.promote_types(jnp.result_type(x), jnp.float32)), params
+        )
+        return AveragedState(self.inner.init(params), jnp.zeros((), jnp.int32), mean, tree.zeros_like(mean))
+
+    def update(
+        self, grads: PyTree, state: AveragedState, params: PyTree, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
+        need_params(params, "averaged")
+        updates, inner = self.inner.update(grads, state.inner, params, **extra)
+        point = tree.cast_like(iterate(inner, tree.add(params, updates)), state.mean)
+        k = optax.safe_increment(state.updates)
+        terms = jnp.maximum(k - self.start, 1).astype(float)
+        change = tree.add(state.lost, tree.scale(1 / terms, tree.subtract(point, state.mean)))
+        mean, lost = tree.select(terms > 1, tree.two_sum(state.mean, change), (point, tree.zeros_like(point)))
+        return updates, AveragedState(inner, k, mean, lost)
+
+
+def averaged(optimizer: Optimizer, start: int = 0) -> Optimizer:
+    """Run `optimizer` unchanged, and report the mean of x_{start+1}, …, x_t through `jo.iterate`.
+
+    Up to step `start` the current point is reported.
+
+    >>> problem = jo.problems.least_squares([[1.0], [1.0]], [0.0, 2.0])
+    >>> runs = jo.simulate(problem, jo.averaged(jo.sgd(0.25), start=10), [0.0], steps=2000, runs=8)
+    >>> bool(abs(runs.final - 1).max() < 0.1)
+    True
+    """
+    start = start if isinstance(start, jax.core.Tracer) else checks.count("start", start, minimum=0)
+    return Averaged(as_rule("optimizer", optimizer), start).optimizer()

@@ -1,0 +1,30 @@
+"""matplotlib, imported only when a picture is drawn."""
+
+from typing import Any
+
+
+def axes(ax: Any) -> Any:
+    if ax is not None:
+        return ax
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError('plots need matplotlib: run pip install ".[plot]" in the jaxopt2 folder') from error
+    return pyplot.subplots(layout="constrained")[1]
+
+
+def plain(text: Any) -> str:
+    """A user's text, safe from being read as mathtext."""
+    return str(text).replace("$", r"\$")
+
+
+def legend(ax: Any, *drawn: Any) -> None:
+    """A legend that keeps its earlier entries, and labels that start with an underscore."""
+    earlier = getattr(ax.get_legend(), "entries", [])
+    labelled = ax.get_legend_handles_labels()[0]
+    handles = list(dict.fromkeys([*earlier, *labelled, *drawn]))
+    if handles:
+        box = ax.legend(handles, ["label"] * len(handles), frameon=False)
+        for text, handle in zip(box.get_texts(), handles):
+            text.set_text(handle.get_label())
+        box.entries = handles

@@ -1,0 +1,71 @@
+"""Expected error against the step."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxopt2.ensemble.estimate import Estimate
+from jaxopt2.ensemble.result import Ensemble
+from jaxopt2.plot import canvas
+
+
+def expected_error(ensembles: Any, ax: Any = None, *, metric: str = "error", level: float = 0.95) -> Any:
+    """Draw the mean of `metric` with its confidence band, on log axes.
+
+    `ensembles` is an `Ensemble` or an `Estimate`, a list of them, or a dict from label to one. The step axis
+    leaves out step 0. A metric that is not positive gets a linear axis. The legend counts diverged runs.
+
+    >>> problem = jo.problems.least_squares([[1.0], [1.0]], [0.0, 2.0])
+    >>> runs = jo.simulate(problem, jo.sgd(0.01), [0.0], steps=1000, runs=64, x_star=[1.0])
+    >>> jo.plot.expected_error({"α = 0.01": runs}).get_yscale()
+    'log'
+    """
+    curves = [(label, item, _estimate(item, metric)) for label, item in _labelled(ensembles)]
+    ax = canvas.axes(ax)
+    named, means = [], []
+    for label, item, estimate in curves:
+        shown = estimate.steps > 0
+        steps, (low, high) = estimate.steps[shown], estimate.interval(level)
+        diverged = np.count_nonzero(item.diverged) if isinstance(item, Ensemble) else 0
+        notes = [canvas.plain(label)] if label is not None else []
+        notes += [f"({diverged:,} of {estimate.runs:,} runs diverged)"] if diverged else []
+        means.append(_drawable(estimate.mean[shown]))
+        (line,) = ax.plot(
+            steps, means[-1], label=" ".join(notes) or None, marker="o" if len(steps) == 1 else ""
+        )
+        band = _drawable(low[shown]), _drawable(high[shown])
+        ax.fill_between(steps, *band, color=line.get_color(), alpha=0.25, linewidth=0)
+        named += [line] if notes else []
+    values = np.concatenate(means)
+    logarithmic = np.any(values > 0) and not np.any(values < 0)
+    ax.set(xscale="log", yscale="log" if logarithmic else "linear", xlabel="step")
+    ax.set_ylabel("mean ‖x − x*‖²" if metric == "error" else f"mean {canvas.plain(metric)}")
+    canvas.legend(ax, *named)
+    return ax
+
+
+def _drawable(values: np.ndarray) -> np.ndarray:
+    """Leave a gap where a diverging mean would overflow the axis's own arithmetic."""
+    return np.where(np.abs(values) < 1e100, values, np.nan)
+
+
+def _labelled(ensembles: Any) -> list[tuple[Any, Any]]:
+    if not isinstance(ensembles, Mapping | Sequence):
+        return [(None, ensembles)]
+    if not ensembles:
+        raise ValueError("ensembles is empty")
+    if isinstance(ensembles, Mapping):
+        return list(ensembles.items())
+    return [(f"ensemble {i}", item) for i, item in enumerate(ensembles)]
+
+
+def _estimate(item: Any, metric: str) -> Estimate:
+    if not isinstance(item, Ensemble | Estimate):
+        raise TypeError(f"ensembles must hold results of jo.simulate, got {type(item).__name__}")
+    estimate = item[metric] if isinstance(item, Ensemble) else item
+    if estimate.samples.ndim != 2:
+        raise ValueError(
+            f"metric {metric!r} must be one scalar per run and step, got {estimate.samples.shape}"
+        )
+    return estimate

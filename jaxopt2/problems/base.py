@@ -1,0 +1,85 @@
+"""What a stochastic driver needs from a problem."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt2.core import checks, tree
+from jaxopt2.core.node import Node
+from jaxopt2.core.tracing import Traced, trace
+from jaxopt2.core.tree import Array, PyTree
+from jaxopt2.sampling.draws import Draws
+from jaxopt2.sampling.schemes import Scheme
+
+# A tiny batch of a tiny model is summed row by row. In jax 0.10 each small matrix product has a fixed cost
+# several times its arithmetic.
+UNROLLED_ROWS = 16 if jax.__version_info__ < (0, 11) else 1
+
+
+class Batch(Node):
+    """The weighted mean of a loss over some rows, as a function of the parameters."""
+
+    loss: Any
+    rows: PyTree
+    weights: Array | None = None
+    keys: Array | None = None
+
+    def __call__(self, params: PyTree) -> Array:
+        inputs = (self.rows,) if self.keys is None else (self.rows, self.keys)
+        count = len(jax.tree.leaves(self.rows)[0])
+        if count == 1 or (count <= UNROLLED_ROWS and tree.size(params) <= 16):
+            pick = lambda i: jax.tree.map(lambda a: a[i], inputs)
+            weight = lambda i: 1 if self.weights is None else self.weights[i]
+            return sum(weight(i) * self.loss(params, *pick(i)) for i in range(count)) / count
+        losses = jax.vmap(lambda *row: self.loss(params, *row))(*inputs)
+        return jnp.mean(losses if self.weights is None else self.weights * losses)
+
+
+class Ticket(NamedTuple):
+    """What is drawn ahead of a step: row numbers or the rows themselves, and keys for the loss."""
+
+    drawn: PyTree
+    keys: Array | None = None
+
+
+class Problem(Node):
+    loss: Any
+
+    def row_like(self) -> PyTree:
+        """The shapes and dtypes of one row."""
+        raise NotImplementedError
+
+    def traced(self, params: PyTree) -> Self:
+        """This problem with the user's functions checked and traced for parameters like `params`."""
+        raise NotImplementedError
+
+    def scheme(self, sampling: Any, batch_size: int) -> Scheme:
+        raise NotImplementedError
+
+    def draw(self, scheme: Scheme, draws: Draws) -> Ticket:
+        """Tickets whose leading axes are `draws.shape`."""
+        raise NotImplementedError
+
+    def batch(self, scheme: Scheme, ticket: Ticket) -> Batch:
+        """The minibatch loss for the ticket of one step of one run."""
+        raise NotImplementedError
+
+    def row_width(self) -> int:
+        """Roughly how many numbers the loss of one row keeps in flight."""
+        return max(tree.size(self.row_like()), self.loss.code.widest if isinstance(self.loss, Traced) else 0)
+
+
+def traced_loss(loss: Any, params: PyTree, *inputs: PyTree) -> Traced:
+    with checks.evaluating("loss", params):
+        traced = trace(loss, params, *inputs, differentiated=True)
+    checks.real_scalar_output("loss", traced.code.output)
+    return traced
+
+
+def key_like() -> Any:
+    return jax.eval_shape(_key)
+
+
+def _key() -> Array:
+    return jax.random.key(0, impl="threefry2x32")

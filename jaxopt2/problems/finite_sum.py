@@ -1,0 +1,81 @@
+"""The mean of a loss over the rows of a data set."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt2.core import arrays, checks, tree
+from jaxopt2.core.node import static
+from jaxopt2.core.tracing import foreign, is_traced
+from jaxopt2.core.tree import Array, PyTree
+from jaxopt2.problems.base import Batch, Problem, Ticket, key_like, traced_loss
+from jaxopt2.sampling.bits import U32, as_key, as_words, threefry
+from jaxopt2.sampling.draws import Draws
+from jaxopt2.sampling.schemes import Scheme, as_scheme, gather
+
+
+class FiniteSum(Problem):
+    """g(params) = Σ w_i g_i / Σ w_i, where g_i is `loss(params, row i of data)`.
+
+    `data` is a pytree of arrays, lists or frames with one leading axis. A `stochastic` loss is
+    `loss(params, row, key)`. The problem is a pytree, so its data are arguments of compiled code.
+
+    >>> problem = jo.FiniteSum(lambda x, row: (x - row) ** 2, [1.0, 3.0], weights=[3, 1])
+    >>> float(problem(0.0))
+    3.0
+    """
+
+    data: PyTree
+    weights: Array | None
+    stochastic: bool = static()
+
+    def __init__(
+        self, loss: Callable[..., Array], data: PyTree, *, weights: Any = None, stochastic: bool = False
+    ):
+        self._fill(foreign(checks.function("loss", loss)), arrays.as_rows("data", data), weights, stochastic)
+
+    def _fill(self, loss: Any, data: PyTree, weights: Any, stochastic: bool) -> None:
+        if weights is not None:
+            weights = arrays.as_vector("weights", weights)
+            arrays.row_count({"the data": jax.tree.leaves(data)[0], "weights": weights})
+            arrays.require("weights", weights, lambda w: w >= 0, "non-negative")
+            if not is_traced(weights) and not np.any(np.asarray(weights)):
+                raise ValueError("weights must not all be zero")
+        vars(self).update(loss=loss, data=data, weights=weights, stochastic=bool(stochastic))
+
+    @property
+    def n(self) -> int:
+        """The number of rows."""
+        return len(jax.tree.leaves(self.data)[0])
+
+    def __call__(self, params: PyTree, key: Any = 0) -> Array:
+        """The mean loss. A stochastic loss gets one key per row, derived from `key`."""
+        keys = as_key(threefry(as_words(key), jnp.arange(self.n), U32(0))) if self.stochastic else None
+        return Batch(self.loss, self.data, self.normalised().weights, keys)(arrays.stack_lists(params))
+
+    def normalised(self) -> Self:
+        """The same problem with weights of mean 1."""
+        return self if self.weights is None else self.replace(weights=self.weights / self.weights.mean())
+
+    def row_like(self) -> PyTree:
+        return tree.element_like(self.data)
+
+    def traced(self, params: PyTree) -> Self:
+        inputs = (self.row_like(), key_like()) if self.stochastic else (self.row_like(),)
+        return self.replace(loss=traced_loss(self.loss, params, *inputs)).normalised()
+
+    def scheme(self, sampling: Any, batch_size: int) -> Scheme:
+        return as_scheme(sampling, self.n, batch_size)
+
+    def draw(self, scheme: Scheme, draws: Draws) -> Ticket:
+        index = jnp.broadcast_to(scheme.indices(draws, self.n), draws.shape).astype(jnp.int32)
+        return Ticket(index, draws.keys() if self.stochastic else None)
+
+    def batch(self, scheme: Scheme, ticket: Ticket) -> Batch:
+        rows, weights = jax.tree.map(lambda a: gather(a, ticket.drawn), (self.data, self.weights))
+        if (factor := scheme.weight(ticket.drawn)) is not None:
+            weights = factor if weights is None else weights * factor
+        return Batch(self.loss, rows, weights, ticket.keys)
