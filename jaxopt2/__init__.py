@@ -2,10 +2,15 @@
 
 from jaxopt2 import plot, problems, sampling, schedules
 from jaxopt2.core.rule import iterate
+from jaxopt2.core.status import Status
+from jaxopt2.descent import line_search
 from jaxopt2.ensemble.estimate import Estimate
 from jaxopt2.ensemble.result import Ensemble
 from jaxopt2.ensemble.simulate import PerRun, simulate
+from jaxopt2.ensemble.sweep import Sweep, sweep
+from jaxopt2.ensemble.tune import Tuned, tune
 from jaxopt2.optimizers.averaged import averaged
+from jaxopt2.optimizers.bfgs import bfgs
 from jaxopt2.optimizers.first_order import (
     adagrad,
     adam,
@@ -16,22 +21,44 @@ from jaxopt2.optimizers.first_order import (
     rmsprop,
     sgd,
 )
+from jaxopt2.optimizers.gradient_descent import gradient_descent
+from jaxopt2.optimizers.lbfgs import lbfgs
+from jaxopt2.optimizers.lbfgsb import lbfgsb
+from jaxopt2.optimizers.newton import newton
+from jaxopt2.optimizers.newton_cg import newton_cg
 from jaxopt2.problems import FiniteSum, Stream
+from jaxopt2.solve.many import minimize_many
+from jaxopt2.solve.minimize import maximize, minimize
+from jaxopt2.solve.result import Result
 
 __all__ = [
     "Ensemble",
     "Estimate",
     "FiniteSum",
     "PerRun",
+    "Result",
+    "Status",
     "Stream",
+    "Sweep",
+    "Tuned",
     "adagrad",
     "adam",
     "adaptive",
     "averaged",
+    "bfgs",
+    "gradient_descent",
     "heavy_ball",
     "iterate",
+    "lbfgs",
+    "lbfgsb",
+    "line_search",
+    "maximize",
+    "minimize",
+    "minimize_many",
     "momentum",
     "nesterov",
+    "newton",
+    "newton_cg",
     "plot",
     "problems",
     "rmsprop",
@@ -39,4 +66,6 @@ __all__ = [
     "schedules",
     "sgd",
     "simulate",
+    "sweep",
+    "tune",
 ]

@@ -96,10 +96,12 @@ def as_rows(name: str, value: Any) -> PyTree:
         return as_array(name + jax.tree_util.keystr(path), leaf)
 
     rows = jax.tree.map_with_path(convert, value, is_leaf=is_column)
-    row_count(
-        {name + jax.tree_util.keystr(path): a for path, a in jax.tree.leaves_with_path(rows)} or {name: []}
-    )
+    row_count(named_leaves(name, rows) or {name: []})
     return rows
+
+
+def named_leaves(name: str, value: PyTree) -> dict[str, Array]:
+    return {name + jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(value)}
 
 
 def row_count(columns: dict[str, Array]) -> int:
@@ -141,3 +143,17 @@ def stack_lists(value: PyTree) -> PyTree:
     return jax.tree.map(
         lambda a: jnp.asarray(a, float) if isinstance(a, list) else a, value, is_leaf=_is_number_list
     )
+
+
+def as_arguments(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Extra arguments of a user's function. Frames and lists become arrays, and so do floats, so that a
+    new value does not recompile. Ints, strings and the rest stay as they are."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, float | np.floating):
+            with jax.ensure_compile_time_eval():
+                return jnp.asarray(leaf)
+        is_frame = hasattr(leaf, "__array__") and not isinstance(leaf, np.ndarray | np.generic | jax.Array)
+        return _on_host("args", leaf) if is_frame or _is_number_list(leaf) else leaf
+
+    return jax.tree.map(convert, args, is_leaf=_is_number_list)

@@ -50,3 +50,10 @@ def differentiated_as(
     function = jax.custom_jvp(fast)
     function.defjvp(lambda x, dx: linearised(reversible, x[0], dx[0]), symbolic_zeros=True)
     return function
+
+
+def map_in_chunks(function: Callable[[PyTree], PyTree], xs: PyTree, chunk: int) -> PyTree:
+    """`vmap`, over at most `chunk` entries at a time."""
+    if len(jax.tree.leaves(xs)[0]) <= chunk:
+        return jax.vmap(function)(xs)
+    return jax.lax.map(function, xs, batch_size=chunk if chunk > 1 else None)

@@ -78,3 +78,12 @@ def strengthen(tree: PyTree) -> PyTree:
 def like(tree: PyTree) -> PyTree:
     """The shapes and dtypes alone."""
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), tree)
+
+
+@jax.custom_jvp
+def root(x: Array) -> Array:
+    """√x with derivative 0 at 0, for where it stands for a norm."""
+    return jnp.sqrt(x)
+
+
+root.defjvps(lambda dx, y, _: dx * jnp.where(y > 0, 0.5 / jnp.where(y > 0, y, 1), 0))

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt2.core import loops, tree
+from jaxopt2.core.frozen import Frozen
 from jaxopt2.core.node import static
 from jaxopt2.core.rule import iterate
 from jaxopt2.core.tracing import Traced
 from jaxopt2.core.tree import Array, PyTree
-from jaxopt2.ensemble.method import Method
 from jaxopt2.ensemble.metrics import Metrics
 from jaxopt2.parallel.kernel import Kernel, varying_axes
 from jaxopt2.problems.base import Problem, Ticket
@@ -62,7 +62,7 @@ class Tile(NamedTuple):
 class Simulation(Kernel):
     problem: Problem
     scheme: Scheme
-    method: Method
+    method: Frozen
     metrics: Metrics
     start: PyTree  # x0, or a `Traced` function of a key
     key: Words
@@ -156,5 +156,5 @@ class Simulation(Kernel):
         return tile, self.last - s.step
 
     def complete(self, lanes: Lane) -> Tile:
-        fast = lambda inputs: Kernel.complete(inputs[0].replace(span=None), inputs[1])
-        return loops.differentiated_as(fast, lambda inputs: Kernel.complete(*inputs))((self, lanes))
+        fast = lambda inputs: inputs[0].replace(span=None).finish(inputs[1])
+        return loops.differentiated_as(fast, lambda inputs: Kernel.finish(*inputs))((self, lanes))

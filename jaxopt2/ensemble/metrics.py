@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt2.core import arrays, checks, tree
+from jaxopt2.core import arrays, checks, loops, tree
 from jaxopt2.core.node import Node, static
 from jaxopt2.core.tracing import Traced, trace
 from jaxopt2.core.tree import Array, PyTree
@@ -47,10 +47,7 @@ class Metrics(Node):
 
 
 def _over_runs(function: Traced, points: PyTree) -> Array:
-    at_once = max(NUMBERS_AT_ONCE // max(function.code.widest, 1), 1)
-    if at_once >= len(jax.tree.leaves(points)[0]):
-        return jax.vmap(function)(points)
-    return jax.lax.map(function, points, batch_size=at_once)
+    return loops.map_in_chunks(function, points, NUMBERS_AT_ONCE // max(function.code.widest, 1))
 
 
 def _traced_metric(name: str, function: Any, params: PyTree) -> Traced:

@@ -10,12 +10,12 @@ import numpy as np
 
 from jaxopt2 import parallel
 from jaxopt2.core import arrays, checks, tree
+from jaxopt2.core.frozen import Frozen
 from jaxopt2.core.node import Node, static
 from jaxopt2.core.rule import Optimizer, as_rule
 from jaxopt2.core.tracing import Traced, is_traced, is_tracing, trace
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.ensemble.kernel import Lane, Run, Simulation
-from jaxopt2.ensemble.method import Method
 from jaxopt2.ensemble.metrics import Metrics, record_capacity, record_steps
 from jaxopt2.ensemble.result import Continuation, Ensemble
 from jaxopt2.problems.base import Batch, Problem, key_like
@@ -131,7 +131,7 @@ def run_ensemble(
     )
 
     batch = _batch_like.eval_shape(problem, scheme, batch_size)
-    method = Method.of(source, tree.element_like(settings), params, batch)
+    method = Frozen.of(source, tree.element_like(settings), params, batch)
     first = 0 if resume is None else _resumed_step(resume, shape, measured, scheme, batch_size, key)
     last = checks.count("steps, with those already taken,", first + steps)
     words = as_words(key) if resume is None else resume.continuation.key

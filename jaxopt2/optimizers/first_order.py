@@ -29,18 +29,6 @@ class FirstOrderState(NamedTuple):
         return map_unmasked(lambda x, h: (x + self.lead * h).astype(jnp.result_type(x)), params, heading)
 
 
-@jax.custom_jvp
-def _root(x: Array) -> Array:
-    """√x with derivative 0 at 0, where it stands for |gradient|."""
-    return jnp.sqrt(x)
-
-
-@_root.defjvp
-def _root_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    root = _root(primals[0])
-    return root, tangents[0] * jnp.where(root > 0, 0.5 / jnp.where(root > 0, root, 1), 0)
-
-
 def _debiasing(decay: Array, k: Array) -> Array:
     """1 / (1 − decayᵏ), free of cancellation for a decay near 1."""
     return -1 / jnp.expm1(k * jnp.log1p(decay - 1))
@@ -59,7 +47,7 @@ class Scaling(Node):
         return squares + square if self.decay is None else self.decay * squares + (1 - self.decay) * square
 
     def divide(self, heading: Array, squares: Array) -> Array:
-        root = _root(squares + self.eps) if self.eps_in_sqrt else _root(squares) + self.eps
+        root = tree.root(squares + self.eps) if self.eps_in_sqrt else tree.root(squares) + self.eps
         return heading / jnp.where(root == 0, 1, root)  # with eps = 0, a zero gradient is no step
 
 

@@ -1,7 +1,20 @@
 """The only layer that knows the hardware: it runs one pure kernel over tiles, threads or inline."""
 
 from jaxopt2.parallel.kernel import Kernel
-from jaxopt2.parallel.machine import Plan, plan, require_memory
+from jaxopt2.parallel.machine import Plan, plan, require_memory, single_options
+from jaxopt2.parallel.programs import compiled
+from jaxopt2.parallel.progress import Progress
+from jaxopt2.parallel.refill import drain
 from jaxopt2.parallel.runner import run
 
-__all__ = ["Kernel", "Plan", "plan", "require_memory", "run"]
+__all__ = [
+    "Kernel",
+    "Plan",
+    "Progress",
+    "compiled",
+    "drain",
+    "plan",
+    "require_memory",
+    "run",
+    "single_options",
+]

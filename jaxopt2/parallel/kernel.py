@@ -21,9 +21,17 @@ class Kernel(Node):
         """Take at most `budget` steps. Return the state and the work left, which is 0 at the end."""
         raise NotImplementedError
 
-    def complete(self, lanes: PyTree) -> PyTree:
-        """The final state, in one piece that can be traced and differentiated."""
+    def results(self, state: PyTree) -> PyTree:
+        """The leaves of the final state that are worth keeping."""
+        return state
+
+    def finish(self, lanes: PyTree) -> PyTree:
+        """The final state, in one traceable piece."""
         return self.advance(lanes, self.init(lanes), jnp.int32(2**31 - 1))[0]
+
+    def complete(self, lanes: PyTree) -> PyTree:
+        """The results, in one piece that can be traced and differentiated."""
+        raise NotImplementedError
 
 
 def varying_axes(function: object, lanes: PyTree) -> PyTree:

@@ -25,9 +25,12 @@ class Plan(NamedTuple):
 
     @property
     def compiler_options(self) -> dict[str, Any]:
-        if not on_cpu():
-            return {}
-        return BUSY_CPU_OPTIONS if self.threads > 1 else CPU_OPTIONS
+        return BUSY_CPU_OPTIONS if self.threads > 1 else single_options()
+
+
+def single_options() -> dict[str, Any]:
+    """Compiler options for a program that has the machine to itself."""
+    return CPU_OPTIONS if on_cpu() else {}
 
 
 def on_cpu() -> bool:

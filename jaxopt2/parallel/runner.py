@@ -16,11 +16,11 @@ from jaxopt2.core.tree import PyTree
 from jaxopt2.parallel.kernel import Kernel
 from jaxopt2.parallel.machine import Plan
 from jaxopt2.parallel.programs import compiled
-from jaxopt2.parallel.progress import CALL_SECONDS, Pacer, Progress
+from jaxopt2.parallel.progress import CALL_SECONDS, Progress
 
 
 def run(kernel: Kernel, lanes: PyTree, plan: Plan, *, work: int, progress: bool | None, label: str) -> PyTree:
-    """The final state of every lane. `work` is what `kernel.advance` has left at the start of a tile."""
+    """The results of every lane. `work` is what `kernel.advance` has left at the start of a tile."""
     if is_tracing():
         return _inline(kernel, lanes, plan.tile)
     job = _Job(kernel, jax.tree.map(_to_host, lanes), plan, work)
@@ -97,23 +97,28 @@ class _Job:
         self.x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
         first, options = self.lanes_from(0), plan.compiler_options
-        self.init = compiled(_Tiled.init, options, self.kernel, first)
-        self.state_like = state = self.init(self.kernel, first)
-        self.advance = compiled(_Tiled.advance, options, self.kernel, first, state, np.int32(0), donate=2)
+        self.init = compiled(_Tiled.init, self.kernel, first, options=options)
+        state = self.init(self.kernel, first)
+        self.state_like = kernel.results(state)
+        self.advance = compiled(
+            _Tiled.advance, self.kernel, first, state, np.int32(0), options=options, donate=2
+        )
         self.results = jax.tree.map(
             lambda a: np.empty((self.count, *a.shape[1:]), a.dtype), self.fetch(state)
         )
 
         self.queue, self.lock = iter(range(0, self.count, self.bundle)), threading.Lock()
-        self.pacer, self.stop, self.done = Pacer(), threading.Event(), [0] * plan.threads
+        self.pacer, self.stop, self.done = self.advance.pacer, threading.Event(), [0] * plan.threads
 
     def lanes_from(self, first: int) -> PyTree:
         index = np.minimum(np.arange(first, first + self.bundle), self.count - 1)  # pad with the last lane
         return jax.tree.map(lambda a: a[index], self.lanes)
 
-    @staticmethod
-    def fetch(state: PyTree) -> PyTree:
-        return jax.tree.map(lambda a: np.asarray(jax.random.key_data(a) if _is_key(a) else a), state)
+    def fetch(self, state: PyTree) -> PyTree:
+        return jax.tree.map(
+            lambda a: np.asarray(jax.random.key_data(a) if _is_key(a) else a),
+            self.kernel.kernel.results(state),
+        )
 
     def serve(self, worker: int) -> None:
         with jax.enable_x64(self.x64):

@@ -16,6 +16,7 @@ class Purpose(enum.IntEnum):
     INDICES = 0
     NOISE = 1
     START = 2
+    FRESH = 3  # a new key, to measure what was tuned on the old one
 
 
 def stream(key: Words, run: Array, purpose: Purpose) -> Words:

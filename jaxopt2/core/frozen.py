@@ -1,4 +1,4 @@
-"""An optimiser as the simulation kernel calls it."""
+"""Any optimiser, made safe to key compiled code on."""
 
 from typing import Any
 
@@ -10,32 +10,32 @@ from jaxopt2.core.node import Node
 from jaxopt2.core.rule import Rule, as_rule
 from jaxopt2.core.tracing import holds_foreign_code, trace
 from jaxopt2.core.tree import Array, PyTree
-from jaxopt2.problems.base import Batch
 
 
-class Method(Node):
-    """`init(setting, params)` and `update(setting, grads, state, params, value, batch)`.
+class Frozen(Node):
+    """`init(setting, params)` and `update(setting, grads, state, params, value, value_fn)`.
 
-    Both are free of foreign code. A setting holds the hyper-parameters that differ between lanes.
+    Both are free of foreign code. A setting holds the hyper-parameters that differ between lanes, and
+    `value_fn` is a callable pytree.
     """
 
     init: Any
     update: Any
 
     @classmethod
-    def of(cls, source: Any, setting: PyTree, params: PyTree, batch: Batch) -> "Method":
+    def of(cls, source: Any, setting: PyTree, params: PyTree, value_fn: Any) -> "Frozen":
         """From a rule, or from a factory of optimisers. The other arguments only give shapes."""
         init, update = Partial(_init, source), Partial(_update, source)
         if not holds_foreign_code(source):
             return cls(init, update)
         traced_init = trace(init, setting, params)
-        value = _value.eval_shape(batch, params)
-        return cls(traced_init, trace(update, setting, params, traced_init.code.output, params, value, batch))
+        state, value = traced_init.code.output, _value.eval_shape(value_fn, params)
+        return cls(traced_init, trace(update, setting, params, state, params, value, value_fn))
 
 
 @jax.jit
-def _value(batch: Batch, params: PyTree) -> Array:
-    return batch(params)
+def _value(value_fn: Any, params: PyTree) -> Array:
+    return value_fn(params)
 
 
 def _rule(source: Any, setting: PyTree) -> Rule:
@@ -47,9 +47,8 @@ def _init(source: Any, setting: PyTree, params: PyTree) -> PyTree:
 
 
 def _update(
-    source: Any, setting: PyTree, grads: PyTree, state: PyTree, params: PyTree, value: Array, batch: Batch
+    source: Any, setting: PyTree, grads: PyTree, state: PyTree, params: PyTree, value: Array, value_fn: Any
 ) -> tuple[PyTree, PyTree]:
-    updates, new = _rule(source, setting).update(
-        grads, state, params, value=value, grad=grads, value_fn=batch
-    )
+    extra = dict(value=value, grad=grads, value_fn=value_fn)
+    updates, new = _rule(source, setting).update(grads, state, params, **extra)
     return updates, tree.cast_like(new, state)

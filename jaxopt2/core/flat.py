@@ -1,0 +1,113 @@
+"""Functions of a pytree, seen as functions of one vector."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt2.core.node import Node, static
+from jaxopt2.core.tree import Array, PyTree, root
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where each leaf lies in the vector. Unlike `ravel_pytree`'s closure, it can key a cache."""
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+    dtypes: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, params: PyTree) -> "Layout":
+        leaves, structure = jax.tree.flatten(params)
+        kinds = list(map(jax.typeof, leaves))
+        return cls(structure, tuple(a.shape for a in kinds), tuple(a.dtype for a in kinds))
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    @property
+    def dtype(self) -> Any:
+        """The vector's dtype, float32 at least."""
+        return functools.reduce(jnp.promote_types, self.dtypes, jnp.dtype("float32"))
+
+    @property
+    def eps(self) -> float:
+        return max(float(jnp.finfo(dtype).eps) for dtype in self.dtypes)
+
+    def ravel(self, tree: PyTree) -> Array:
+        return jnp.concatenate([jnp.ravel(jnp.asarray(leaf, self.dtype)) for leaf in jax.tree.leaves(tree)])
+
+    def unravel(self, vector: Array) -> PyTree:
+        """The tree for a JAX or NumPy vector. Leading axes are kept."""
+        ends = itertools.pairwise(itertools.accumulate(map(math.prod, self.shapes), initial=0))
+        leaves = [
+            vector[..., first:last].reshape(vector.shape[:-1] + shape).astype(dtype)
+            for (first, last), shape, dtype in zip(ends, self.shapes, self.dtypes)
+        ]
+        return jax.tree.unflatten(self.structure, leaves)
+
+
+class Point(NamedTuple):
+    x: Array
+    value: Array
+    grad: Array
+
+    @property
+    def is_finite(self) -> Array:
+        return jnp.isfinite(self.value + jnp.sum(0 * self.grad))
+
+
+class Objective(Node):
+    function: Any  # of the pytree
+    layout: Layout = static()
+
+    def __call__(self, x: Array) -> Array:
+        return self.function(self.layout.unravel(x))
+
+    def at(self, x: Array) -> Point:
+        return Point(x, *jax.value_and_grad(self)(x))
+
+
+def dot(a: Array, b: Array) -> Array:
+    """A product over the last axis of `a`. Tiny ones multiply and sum, which fuses with their neighbours."""
+    return jnp.sum(a * b, axis=-1) if a.size <= 256 else jnp.matmul(a, b, precision=_exact())
+
+
+def combine(coefficients: Array, rows: Array) -> Array:
+    """Σ coefficients[i] · rows[i]."""
+    if rows.size <= 256:
+        return jnp.sum(coefficients[:, None] * rows, axis=0)
+    return jnp.matmul(coefficients, rows, precision=_exact())
+
+
+def _exact() -> str | None:
+    """Accelerators round float32 products unless told otherwise. Asking the same of a CPU only slows it."""
+    return None if jax.default_backend() == "cpu" else "highest"
+
+
+def largest(vector: Array) -> Array:
+    return jnp.max(jnp.abs(vector))
+
+
+def length(vector: Array) -> Array:
+    """The Euclidean norm, safe from overflow and underflow."""
+    unit = jax.lax.stop_gradient(jnp.maximum(largest(vector), jnp.finfo(vector.dtype).tiny))
+    return unit * root(jnp.sum((vector / unit) ** 2))
+
+
+def irregular(n: int, seed: Array, dtype: Any) -> Array:
+    """A fixed vector with scattered signs and sizes from ½ to 1, to probe a function with."""
+    bits = (jnp.arange(1, n + 1, dtype="uint32") + 7919 * jnp.uint32(seed >> 1)) * jnp.uint32(0x9E3779B9)
+    bits = (bits ^ (bits >> 15)) * jnp.uint32(0x85EBCA6B)
+    sign = jnp.where(((bits >> 13) + jnp.uint32(seed)) & 1, 1, -1)  # an odd seed flips the one before it
+    return (sign * (0.5 + (bits >> 16) / 2**17)).astype(dtype)
+
+
+def product(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision=_exact())

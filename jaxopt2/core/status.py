@@ -1,0 +1,39 @@
+"""How a solve ended."""
+
+import enum
+
+
+class Status(enum.IntEnum):
+    """`Result.status` holds one of these numbers. Only `CONVERGED` is success."""
+
+    CONVERGED = 0
+    MAX_STEPS = 1
+    STALLED = 2
+    NON_FINITE = 3
+    UNBOUNDED = 4
+    STOPPED = 5
+    RUNNING = -1
+
+    @property
+    def message(self) -> str:
+        return MESSAGES[self]
+
+
+MESSAGES = {
+    Status.CONVERGED: "Converged.",
+    Status.MAX_STEPS: "The step budget ran out. Raise max_steps, go on from this point, or try another method.",
+    Status.STALLED: (
+        "No step makes progress, yet the point does not pass as a minimum. The function may have a kink, noise "
+        "or a wrong custom gradient here, or tol may be finer than the dtype allows: try float64 or tol=None."
+    ),
+    Status.NON_FINITE: (
+        "The value or gradient is NaN or infinite. Check the start and the data, give bounds that keep x in "
+        "the function's domain, or lower the learning rate."
+    ),
+    Status.UNBOUNDED: (
+        "The function keeps improving as x runs off, so it seems to have no optimum. Check its sign, or add "
+        "bounds or a penalty."
+    ),
+    Status.STOPPED: "The callback stopped the solve.",
+    Status.RUNNING: "Still running.",
+}

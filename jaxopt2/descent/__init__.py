@@ -1,0 +1,1 @@
+"""Step rules, stopping, and the iteration loop of a deterministic solve."""

@@ -1,0 +1,293 @@
+"""A line-search method: a direction rule and a step rule."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt2.core import checks, loops, tree
+from jaxopt2.core.box import Box
+from jaxopt2.core.flat import Layout, Objective, Point, dot, length
+from jaxopt2.core.node import Node, static
+from jaxopt2.core.rule import Optimizer, need_params
+from jaxopt2.core.tracing import foreign, holds_foreign_code, trace
+from jaxopt2.core.tree import Array, PyTree
+from jaxopt2.descent.line_search import (
+    ACCEPTED,
+    FAILED,
+    MAX_TRIALS,
+    SEARCHING,
+    Search,
+    StepRule,
+    Trial,
+    wolfe,
+)
+from jaxopt2.descent.stepper import Move, Solvable, Stepper
+
+LABOURED = 40  # trials; a search that needs more has met a kink or noise
+
+
+class Proposal(NamedTuple):
+    direction: Array
+    step: Array = 1.0  # the step that its scale suggests
+    bend: Array = 0.0  # ½ dᵀHd where the Hessian is known to be indefinite, else 0
+
+
+class Direction(Node):
+    """A direction rule. Its memory holds what it has learnt about the curvature."""
+
+    cheap = True  # to work out again after a rejected trial
+
+    def init(self, x: Array) -> PyTree:
+        raise NotImplementedError
+
+    def sizes(self, x: Array) -> Array:
+        """A guess at the variables' relative units, from the start."""
+        return jnp.ones_like(x)
+
+    def reset(self, memory: PyTree, units: Array, mask: Array) -> PyTree:
+        """Where `mask` holds, start again from the inverse Hessian diag(units²)."""
+        raise NotImplementedError
+
+    def learn(self, memory: PyTree, s: Array, y: Array, grad: Array, mask: Array) -> PyTree:
+        """Where `mask` holds, take in a step `s` that changed the gradient by `y`, to `grad`."""
+        return memory
+
+    def aim(self, memory: PyTree, grad: Array) -> PyTree:
+        """Prepare for a gradient other than the one that `learn` last saw."""
+        return memory
+
+    def propose(self, memory: PyTree, objective: Objective, point: Point, box: Box | None) -> Proposal:
+        raise NotImplementedError
+
+
+class Line(NamedTuple):
+    memory: PyTree
+    direction: Array
+    saddle: Array
+    search: Search
+    first_value: Array
+
+
+def first_units(x: Array, grad: Array, sizes: Array) -> Array:
+    """A multiple of `sizes`: the units in which a unit gradient step changes x by a hundredth.
+
+    The first step is short because a long one may land on a plateau, and the search can always extend it.
+    """
+    or_one = lambda a: jnp.where(a > 0, a, 1)
+    return sizes * jnp.sqrt(or_one(length(x / sizes)) / 100) / jnp.sqrt(or_one(length(grad * sizes)))
+
+
+class LineSearch(Stepper):
+    direction: Direction
+    step_rule: StepRule
+    box: Box | None
+    reversible: bool = static(default=False)
+
+    @property
+    def monotone(self) -> bool:  # type: ignore[override]
+        return self.step_rule.monotone
+
+    def bounds(self) -> Box | None:
+        return self.box
+
+    def evaluate(self, objective: Objective, x: Array) -> Point:
+        return objective.at(x) if self.box is None else self.box.tame(objective.at(x))
+
+    def sees_saddle(self, state: Line) -> Array:
+        return state.saddle
+
+    def fresh(self, point: Point, memory: PyTree, mask: Array) -> PyTree:
+        free = jnp.bool_(True) if self.box is None else ~self.box.blocked(point.x, point.grad)
+        units = first_units(point.x, jnp.where(free, point.grad, 0), self.direction.sizes(point.x))
+        return self.direction.reset(memory, units, mask)
+
+    def line(self, objective: Objective, point: Point, memory: PyTree, first_value: Array) -> Line:
+        d, suggested, bend = self.direction.propose(memory, objective, point, self.box)
+        limit = jnp.inf if self.box is None else jnp.min(self.box.reach(point.x, d))
+        search = self.step_rule.start(point.value, dot(point.grad, d) + bend, suggested, limit)
+        return Line(memory, d, jnp.bool_(bend < 0), search, first_value)
+
+    def start(self, objective: Objective, point: Point) -> Line:
+        memory = self.direction.aim(
+            self.fresh(point, self.direction.init(point.x), jnp.bool_(True)), point.grad
+        )
+        return self.line(objective, point, memory, point.value)
+
+    def restart(self, objective: Objective, point: Point, state: Line, units: Array, mask: Array) -> Line:
+        memory = self.direction.aim(self.direction.reset(state.memory, units, mask), point.grad)
+        return _choose(mask, self.line(objective, point, memory, state.first_value), state)
+
+    def attempt(self, objective: Objective, point: Point, line: Line, search: Search) -> tuple[Point, Search]:
+        """Evaluate the next trial, and let the step rule judge it."""
+        step, eps = search.step.astype(point.x.dtype) * line.direction, precision(objective, point)
+        x = point.x + step if self.box is None else self.box.move(point.x, step)
+        new = self.evaluate(objective, x)
+        if self.reversible:  # a rejected NaN must not reach a derivative
+            new = jax.lax.stop_gradient(new)
+            new = jax.lax.cond(new.is_finite, lambda: self.evaluate(objective, x), lambda: new)
+        # A value that nearly cancels has the rounding error of its terms, which its fall so far suggests.
+        short = jnp.all(jnp.abs(step) <= 30 * eps**0.5 * jnp.abs(point.x))
+        noise = eps**0.75 * (
+            jnp.abs(point.value) + jnp.where(short, jnp.abs(line.first_value - point.value), 0)
+        )
+        trial = tree.cast_like(
+            Trial(
+                search.step,
+                new.value,
+                dot(
+                    new.grad,
+                    jnp.where(new.is_finite, line.direction, jnp.nan) if self.reversible else line.direction,
+                ),
+            ),
+            search.origin,
+        )
+        judged = self.step_rule.observe(search, trial, noise, eps)
+        lost = jnp.all(new.x == point.x) & ~(judged.step > search.step)  # the step is below rounding
+        judged = judged._replace(verdict=jnp.where(lost, FAILED, judged.verdict))
+        return new, judged
+
+    def search(self, objective: Objective, point: Point, line: Line) -> tuple[Point, Search]:
+        searching = lambda carry: carry[1].verdict == SEARCHING
+        attempt = lambda carry: self.attempt(objective, point, line, carry[1])
+        return loops.while_loop(
+            searching, attempt, (point, line.search), MAX_TRIALS if self.reversible else None
+        )
+
+    def learn(self, memory: PyTree, old: Point, new: Point, accepted: Array) -> tuple[Point, PyTree]:
+        new = tree.select(accepted, new, old)
+        return new, self.direction.learn(memory, new.x - old.x, new.grad - old.grad, new.grad, accepted)
+
+    def trip(self, objective: Objective, point: Point, state: Line, active: Array, lockstep: bool) -> Move:
+        active_search = state.search._replace(verdict=jnp.where(active, state.search.verdict, FAILED))
+        if lockstep and self.direction.cheap:
+            new, search = self.attempt(objective, point, state, state.search)
+            search = tree.select(active_search.verdict == SEARCHING, search, state.search)
+        else:
+            new, search = self.search(objective, point, state._replace(search=active_search))
+            search = tree.select(active, search, state.search) if lockstep else search
+        accepted = active & (search.verdict == ACCEPTED)
+        new, memory = self.learn(state.memory, point, new, accepted)
+        line = _choose(
+            accepted, self.line(objective, new, memory, state.first_value), state._replace(search=search)
+        )
+        failed = active & (search.verdict == FAILED) | accepted & (search.trials > LABOURED)
+        return Move(new, line, accepted, failed, search.trials - state.search.trials, search.step)
+
+
+def _choose(mask: Array, new: Line, old: Line) -> Line:
+    """The memory masks its own changes, which spares a pass over it."""
+    return tree.select(mask, new, old._replace(memory=new.memory))
+
+
+def precision(objective: Objective, point: Point) -> float:
+    return max(objective.layout.eps, float(jnp.finfo(point.value.dtype).eps))
+
+
+class LineSearchState(NamedTuple):
+    memory: PyTree
+    first_value: Array
+    value: Array  # after the last update
+    step_size: Array  # of the last update; 0 before the first, and after a search that found no step
+
+
+class LineSearchMethod(Solvable):
+    direction: Direction
+    step_rule: StepRule
+    box: Box | None
+    value_fn: Any
+
+    def for_solving(self, params: PyTree, box: Box | None) -> "LineSearchMethod":
+        if self.box is None:
+            self.refuse(box)
+            return self.replace(value_fn=None)
+        box = self.box if box is None else self.box.narrowed(box, params)
+        box.check(params)
+        return self.replace(value_fn=None, box=box)
+
+    def stepper(self, layout: Layout, reversible: bool = False) -> LineSearch:
+        return LineSearch(self.direction, self.step_rule, self.box and self.box.flat(layout), reversible)
+
+    def init(self, params: PyTree) -> LineSearchState:
+        checks.real("params", params)
+        x = Layout.of(params).ravel(params)
+        return LineSearchState(self.direction.init(x), *(jnp.zeros((), x.dtype) for _ in range(3)))
+
+    def update(
+        self,
+        grads: PyTree,
+        state: LineSearchState,
+        params: PyTree,
+        *,
+        value: Any = None,
+        value_fn: Any = None,
+        **_: Any,
+    ) -> tuple[PyTree, LineSearchState]:
+        need_params(params, "a line-search method")
+        if (function := self.value_fn if value_fn is None else value_fn) is None:
+            raise ValueError("a line-search method needs value_fn: give it to update or to the factory")
+        return run_update(_update, self.replace(value_fn=None), function, grads, state, params, value)
+
+
+def run_update(
+    update: Any, rule: Any, function: Any, grads: PyTree, state: PyTree, params: PyTree, value: Any
+) -> Any:
+    """Call a jitted `update` with the objective traced, so that an eager loop compiles just once."""
+    traced = trace(function, params, differentiated=True)
+    checks.real_scalar_output("value_fn", traced.code.output)
+    if holds_foreign_code(rule):
+        update = update.__wrapped__
+    return update(rule, Objective(traced, Layout.of(params)), grads, state, params, value)
+
+
+@jax.jit
+def _update(
+    method: LineSearchMethod,
+    objective: Objective,
+    grads: PyTree,
+    state: LineSearchState,
+    params: PyTree,
+    value: Any,
+) -> tuple[PyTree, LineSearchState]:
+    layout = objective.layout
+    stepper, given = method.stepper(layout), layout.ravel(params)
+    box = stepper.box
+    x = given if box is None else box.project(given)
+    value = objective(x) if value is None else jnp.asarray(value, objective.function.code.output.dtype)
+    point = Point(x, value, layout.ravel(grads))
+    if box is not None:  # what the caller measured outside the box is of no use
+        point = jax.lax.cond(
+            jnp.all(x == given), lambda: box.tame(point), lambda: stepper.evaluate(objective, x)
+        )
+
+    anew = state.step_size == 0
+    first_value = jnp.where(anew, point.value, state.first_value).astype(point.value.dtype)
+    memory = method.direction.aim(stepper.fresh(point, state.memory, anew), point.grad)
+    new, search = stepper.search(objective, point, stepper.line(objective, point, memory, first_value))
+    accepted = search.verdict == ACCEPTED
+    new, memory = stepper.learn(memory, point, new, accepted)
+    moved = tree.cast_like(
+        LineSearchState(memory, first_value, new.value, jnp.where(accepted, search.step, 0)), state
+    )
+    if box is None:
+        return layout.unravel(new.x - given), moved
+    parts = (layout.unravel(v) for v in (new.x, box.lower, box.upper))
+    return jax.tree.map(update_within, params, *parts), moved
+
+
+def update_within(x: Array, target: Array, lower: Array, upper: Array) -> Array:
+    """target − x, nudged so that the rounded x + update is not outside the bounds."""
+    update = target - x
+    landed = jax.lax.optimization_barrier(x + update)
+    inward = jnp.where(landed < lower, jnp.inf, jnp.where(landed > upper, -jnp.inf, update))
+    return jnp.nextafter(update, inward.astype(update.dtype))
+
+
+def line_search_method(
+    direction: Direction, line_search: StepRule | None, value_fn: Any, box: Box | None = None
+) -> Optimizer:
+    rule = wolfe() if line_search is None else line_search
+    if not isinstance(rule, StepRule):
+        raise TypeError(f"line_search must be a rule such as jo.line_search.wolfe(), got {line_search!r}")
+    function = None if value_fn is None else foreign(checks.function("value_fn", value_fn))
+    return LineSearchMethod(direction, rule, box, function).optimizer()

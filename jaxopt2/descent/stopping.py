@@ -1,0 +1,181 @@
+"""When to stop, without a threshold that depends on the scale or offset of the function.
+
+A point is a solution when its gradient is no larger than what a relative change δ in x would cause.
+One extra gradient, at a nearby probe, measures that sensitivity for each entry. δ is max(4 eps, 1e-12)
+while steps still make progress, and √eps once they cannot, even after a restart.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jaxopt2.core.box import Box
+from jaxopt2.core.flat import Point, irregular, largest, length
+from jaxopt2.core.node import Node, static
+from jaxopt2.core.status import Status
+from jaxopt2.core.tree import Array
+
+PATIENCE = 5  # tiny steps without a new lowest value or gradient; a larger step counts a tenth
+RESTARTS = 3  # in a row without progress
+
+
+class Watch(NamedTuple):
+    start: Point
+    leeway: Array  # 1 / sensitivity at the last probe
+    lowest_value: Array
+    lowest_norm: Array
+    idle: Array
+    travel: Array  # relative distance since the last restart
+    restart_value: Array
+    restarts: Array
+    stuck: Array
+    paused: Array  # for a probe
+
+
+class Review(NamedTuple):
+    watch: Watch
+    status: Array
+    restart: Array
+    escape: Array  # the probe found negative curvature, so go on from there
+    units: Array
+
+
+class Stopping(Node):
+    tol: Array | None
+    norm: float = static()
+    eps: float = static()
+
+    @property
+    def probe_size(self) -> float:
+        return min(30 * self.eps**0.5, 0.25)
+
+    @property
+    def tight(self) -> float:
+        return max(4 * self.eps, 1e-12)
+
+    def size(self, residual: Array) -> Array:
+        if self.norm == 2:
+            return length(residual)
+        unit = jnp.maximum(largest(residual), jnp.finfo(residual.dtype).tiny)
+        return (
+            largest(residual) if self.norm == jnp.inf else unit * jnp.linalg.norm(residual / unit, self.norm)
+        )
+
+    def scale(self, watch: Watch, x: Array, level: Array = 0) -> Array:
+        """The size of each entry. One near zero is given a floor, which fruitless restarts raise."""
+        x0 = jnp.abs(watch.start.x)
+        floor = self.eps ** (1 / 3) * jnp.where(x0 > 0, jnp.minimum(x0, 1), 1)
+        raised = jnp.where(level >= RESTARTS, jnp.maximum(1, self.eps ** (1 / 3) * x0), self.eps ** (1 / 6))
+        return jnp.maximum(jnp.abs(x), jnp.where(level >= RESTARTS - 1, raised, floor))
+
+    def begin(self, point: Point, residual: Array, saddle: Array) -> tuple[Watch, Array]:
+        zero, no = jnp.zeros((), point.x.dtype), jnp.bool_(False)
+        watch = Watch(
+            point,
+            jnp.zeros_like(point.x),
+            point.value,
+            largest(residual),
+            zero,
+            zero,
+            point.value,
+            jnp.int32(0),
+            no,
+            no,
+        )
+        return watch, self.status(watch, point, residual, saddle)
+
+    def status(self, watch: Watch, point: Point, residual: Array, saddle: Array) -> Array:
+        met = jnp.bool_(False) if self.tol is None else (self.size(residual) <= self.tol) & ~saddle
+        runaway = (largest(point.x) > self.eps**-2 * (1 + largest(watch.start.x))) & (
+            point.value < watch.start.value
+        )
+        runaway |= point.value < -self.eps * jnp.finfo(point.value.dtype).max
+        status = jnp.where(
+            met, Status.CONVERGED, jnp.where(runaway & (self.eps < 1e-4), Status.UNBOUNDED, Status.RUNNING)
+        )
+        return jnp.int32(jnp.where(point.is_finite, status, Status.NON_FINITE))
+
+    def observe(self, watch: Watch, old: Point, new: Point, residual: Array, failed: Array) -> Watch:
+        """Take note of an iteration, and pause if it is time for a probe."""
+        norm, distance = largest(residual), largest((new.x - old.x) / self.scale(watch, new.x))
+        tiny = distance <= self.eps**0.5
+        improved = (new.value < watch.lowest_value) | (norm < watch.lowest_norm)
+        idle = jnp.where(improved, 0, watch.idle + jnp.where(tiny, 1, 0.1))
+        paused = stuck = failed | (idle >= PATIENCE)
+        if self.tol is None:
+            paused |= tiny & (_mean_product(residual, watch.leeway) <= self.tight / 2)
+        return watch._replace(
+            lowest_value=jnp.minimum(new.value, watch.lowest_value),
+            lowest_norm=jnp.minimum(norm, watch.lowest_norm),
+            idle=idle,
+            travel=watch.travel + distance,
+            stuck=stuck,
+            paused=paused,
+        )
+
+    def level(self, watch: Watch, point: Point) -> Array:
+        """How many restarts in a row have been fruitless."""
+        gained = point.value < watch.restart_value - self.eps**0.75 * jnp.abs(point.value)
+        return jnp.where(gained & (watch.travel > self.probe_size), 0, watch.restarts)
+
+    def probe(self, watch: Watch, point: Point, box: Box | None) -> Array:
+        level, x = self.level(watch, point), point.x
+        step = self.probe_size * self.scale(watch, x, level) * irregular(len(x), level, x.dtype)
+        if box is None:
+            return x + step
+        cramped = box.reach(x, step) < jnp.minimum(1, box.reach(x, -step))
+        step = jnp.where(cramped, -step, step)
+        return box.project(x + step * jnp.minimum(1, box.reach(x, step) / 2))
+
+    def review(self, watch: Watch, point: Point, residual: Array, probe: Point, saddle: Array) -> Review:
+        level = self.level(watch, point)
+        scale, change = self.scale(watch, point.x, level), probe.grad - point.grad
+        sensitivity = jnp.where(jnp.isfinite(probe.value + change), jnp.abs(change), 0) / self.probe_size
+        leeway = 1 / sensitivity
+        # The mean forgives the few entries whose sensitivity happened to cancel; the maximum keeps it honest.
+        weighted = largest(residual * scale)
+        worst = jnp.where(weighted > 0, weighted / largest(sensitivity * scale), 0)
+        error = jnp.maximum(_mean_product(residual, leeway), worst / 10)
+        passes = error <= jnp.where(watch.stuck & (level > 0), self.eps**0.5, self.tight)
+
+        # Far along an endless valley, x is so large that any gradient passes. The slope back home does not.
+        journey, home = point.x - watch.start.x, 1 + largest(watch.start.x)
+        sloping = jnp.sum(jnp.abs(residual * journey)) > 0.01 * jnp.abs(watch.start.value - point.value)
+        runaway = sloping & (largest(journey) > 100 * home)
+        step = jnp.where(residual == point.grad, probe.x - point.x, 0)
+        bend = jnp.sum(step * change)
+        concave = (bend < -0.1 * jnp.sum(jnp.abs(step * change))) & (
+            jnp.abs(jnp.sum(step * point.grad)) < -bend / 10
+        )
+        escape = (
+            concave & (probe.value <= point.value) & probe.is_finite & (level < RESTARTS) & (self.tol is None)
+        )
+
+        solved = passes & ~runaway & ~escape & (watch.stuck | ~saddle)
+        if self.tol is not None:
+            solved = self.size(residual) <= self.tol
+        failure = jnp.where(
+            runaway & (largest(journey) > home / self.eps**0.5), Status.UNBOUNDED, Status.STALLED
+        )
+        status = jnp.where(
+            solved, Status.CONVERGED, jnp.where(watch.stuck & (level >= RESTARTS), failure, Status.RUNNING)
+        )
+        restart = (watch.stuck | escape) & (status == Status.RUNNING)
+
+        stiffness = sensitivity + jnp.abs(residual)
+        units = jnp.sqrt(scale) / jnp.sqrt(jnp.where(stiffness > 0, stiffness, largest(stiffness)))
+        watch = watch._replace(
+            leeway=leeway,
+            lowest_norm=jnp.where(restart, jnp.inf, watch.lowest_norm),
+            idle=jnp.where(restart, 0, watch.idle),
+            travel=jnp.where(restart, 0, watch.travel),
+            restart_value=jnp.where(restart, point.value, watch.restart_value),
+            restarts=jnp.where(restart, level + 1, watch.restarts),
+            stuck=jnp.bool_(False),
+            paused=jnp.bool_(False),
+        )
+        return Review(watch, jnp.int32(status), restart, escape, jnp.where(jnp.isfinite(units), units, 1))
+
+
+def _mean_product(residual: Array, leeway: Array) -> Array:
+    return jnp.mean(jnp.where(residual == 0, 0, jnp.abs(residual) * leeway))

@@ -1,0 +1,1 @@
+"""Deterministic solves: `minimize`, its derivatives, and many solves at once."""

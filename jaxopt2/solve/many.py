@@ -1,0 +1,139 @@
+"""Many solves in one call."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt2 import parallel
+from jaxopt2.core import arrays, checks, loops, tree
+from jaxopt2.core.node import static
+from jaxopt2.core.rule import Optimizer
+from jaxopt2.core.tracing import is_tracing
+from jaxopt2.core.tree import Array, PyTree
+from jaxopt2.descent.loop import Solve, Solver, alternate
+from jaxopt2.solve import derivatives, single
+from jaxopt2.solve.result import Result
+from jaxopt2.solve.task import Task
+
+SMALLEST_TILE = 8  # fewer solves gain nothing from vectorising, and would wait for each other
+
+
+class Lane(NamedTuple):
+    x0: PyTree
+    each: PyTree
+
+
+class Solves(parallel.Kernel):
+    """Its state is a pair: the solves, and their results so far."""
+
+    task: Task
+    tile: int = static()
+
+    def over_lanes(self, function: Callable[..., PyTree], each: PyTree, *args: PyTree) -> PyTree:
+        """`function(task, *args)` for every lane, a tile at a time."""
+        call = lambda lane: function(self.task.of_lane(lane[0]), *lane[1])
+        return loops.map_in_chunks(call, (each, args), self.tile)
+
+    def init(self, lanes: Lane) -> tuple[Solve, Result]:
+        begin = lambda task, x0: (state := task.begin(x0), task.report(state))
+        return self.over_lanes(begin, lanes.each, lanes.x0)
+
+    def advance(self, lanes: Lane, state: tuple[Solve, Result], budget: Array) -> tuple[PyTree, Array]:
+        solver = lambda each: self.task.of_lane(each).solver()
+        shared = self.task.solver()  # enough for what does not evaluate the function
+        active = lambda lanes, s: shared.is_stepping(s, lanes[1]) | shared.is_paused(s)
+
+        def together(lanes: tuple[PyTree, Array], s: Solve, enough: Callable[[Array], Array]) -> Solve:
+            each, stop = lanes
+            trip = jax.vmap(
+                lambda each, s, stop: solver(each).trip(s, shared.is_stepping(s, stop), lockstep=True)
+            )
+            review = jax.vmap(lambda each, s: Solver.review(solver(each), s))
+            stepping, paused = (
+                lambda s: enough(shared.is_stepping(s, stop)),
+                lambda s: shared.is_paused(s).any(),
+            )
+            return alternate(stepping, lambda s: trip(each, s, stop), paused, lambda s: review(each, s), s)
+
+        alone = lambda lane, s: solver(lane[0]).advance(s, lane[1] - s.steps)
+        stop = shared.budget_end(state[0], budget)
+        solves = parallel.drain(active, together, alone, (lanes.each, stop), state[0], self.tile)
+        return (solves, self.over_lanes(Task.report, lanes.each, solves)), jnp.sum(
+            ~shared.is_finished(solves)
+        )
+
+    def results(self, state: tuple[Solve, Result]) -> Result:
+        return state[1]
+
+    def complete(self, lanes: Lane) -> Result:
+        def differentiable(inputs: tuple[Solves, Lane]) -> Result:
+            solves, _ = Solves.finish(*jax.lax.stop_gradient(inputs))
+            return inputs[0].over_lanes(derivatives.implicit, inputs[1].each, solves)
+
+        return loops.differentiated_as(lambda inputs: Solves.finish(*inputs)[1], differentiable)(
+            (self, lanes)
+        )
+
+
+def minimize_many(
+    fun: Callable[..., Any],
+    starts: PyTree,
+    method: Optimizer | None = None,
+    *,
+    each: PyTree = None,
+    history: bool = False,
+    callback: Callable[[Result], Any] | None = None,
+    derivative: str = "implicit",
+    progress: bool | None = None,
+    **options: Any,
+) -> Result:
+    """`minimize` from each start along the leading axis of `starts`, on every core.
+
+    With `each`, a pytree with the same leading axis, solve i minimises `fun(x, each[i], *args)`; a single
+    start with a leading axis of 1 then serves all. The other options are `minimize`'s, and are shared.
+    Every field of the result has a leading axis, and `.best` is the lowest successful solve.
+
+    >>> wells = lambda x: (x**2 - 1) ** 2 + 0.1 * x
+    >>> fits = jo.minimize_many(wells, [-2.0, 2.0])
+    >>> fits.x.round(1).tolist(), round(float(fits.best.x), 1)
+    ([-1.0, 1.0], -1.0)
+    """
+    checks.choice("derivative", derivative, ("implicit", "unrolled"))
+    lanes = _lanes(starts, each)
+    count = len(jax.tree.leaves(lanes)[0])
+    like = tree.element_like(lanes)
+    task = Task.of(fun, like.x0, like.each, method, **options)
+    footprint = tree.nbytes(_begin.eval_shape(task, like.x0)) + task.cost.function.code.widest
+    task = task.of_lane(None)
+    if history or callback is not None or (derivative == "unrolled" and is_tracing()):
+        run, max_steps = single.traceable(callback), int(task.max_steps)
+        parallel.require_memory(
+            history * count * max_steps * tree.nbytes(like.x0), "the history", "lower max_steps"
+        )
+        return jax.vmap(
+            lambda x0, each: run(task.of_lane(each), x0, max_steps, history, callback, derivative)
+        )(*lanes)
+
+    plan = parallel.plan(count, footprint)
+    kernel = Solves(task, plan.tile if plan.tile >= SMALLEST_TILE else 1)
+    whole = plan._replace(tile=plan.bundle)  # the kernel fills its own tiles
+    result = parallel.run(kernel, lanes, whole, work=plan.bundle, progress=progress, label="minimize_many")
+    return jax.device_put(result)
+
+
+@jax.jit
+def _begin(task: Task, x0: PyTree) -> Solve:
+    return task.begin(x0)
+
+
+def _lanes(starts: Any, each: Any) -> Lane:
+    starts, each = arrays.as_params("starts", starts), None if each is None else arrays.as_rows("each", each)
+    count = arrays.row_count(arrays.named_leaves("starts", starts))
+    if each is not None:
+        if count == 1:
+            rows = len(jax.tree.leaves(each)[0])
+            starts = jax.tree.map(lambda a: jnp.broadcast_to(a, (rows, *a.shape[1:])), starts)
+        arrays.row_count(arrays.named_leaves("starts", starts) | arrays.named_leaves("each", each))
+    return Lane(starts, each)
