@@ -60,7 +60,7 @@ def unconstrained():
     ratios = []
     for make, n in FREE:
         fun, x0 = make(n)
-        jitted = lambda peer: jax.jit(functools.partial(peer, fun, tol=TOL))  # noqa: B023
+        jitted = lambda peer: jax.jit(functools.partial(peer, fun, tol=TOL))
         rivals = {"optax": jitted(peers.optax_lbfgs), "scipy": peers.scipy_lbfgsb(fun, TOL)}
         rivals |= {"optimistix": jitted(peers.optimistix_bfgs)} if n <= 1000 else {}  # its matrix is dense
         t, first = contest(fun, x0, rivals)

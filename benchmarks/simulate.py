@@ -61,7 +61,7 @@ def built_in():
     for n, p, runs, batch in [*SHAPES, (1000, 2, 1, 1)]:
         (X, y), x0 = logistic_data(n, p), np.zeros(p, "float32")
         steps = min(int(3e8 / (runs * batch * (p + 10))), 4_000_000)
-        by_hand = lambda: numba_ensemble(X, y, x0, np.float32(RATE), steps, runs, batch)  # noqa: B023
+        by_hand = lambda: numba_ensemble(X, y, x0, np.float32(RATE), steps, runs, batch)
         problem = jo.problems.logistic(X, y)
         t, peer, compiling = contest(
             problem, logistic_loss, jo.sgd(RATE), optax.sgd(RATE), x0, runs, batch, steps, by_hand

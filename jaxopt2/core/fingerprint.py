@@ -1,6 +1,7 @@
 """Keys that are equal when two jaxprs compute the same thing."""
 
 import hashlib
+import math
 import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -10,12 +11,14 @@ import numpy as np
 from jax.extend import core
 
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+OPEN_ENDED = ("while", "callback", "ffi")
 JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
 
 
 class Fingerprint(NamedTuple):
     key: Hashable
     widest: int  # elements in the largest intermediate array
+    work: float  # a rough count of operations; infinite for a loop or callback of unknown length
     has_custom_derivative: bool  # such a rule is not in the key: only a trace of the derivative shows it
 
 
@@ -26,7 +29,7 @@ _inner: weakref.WeakKeyDictionary[Any, Fingerprint] = weakref.WeakKeyDictionary(
 def fingerprint(jaxpr: Any) -> Fingerprint:
     """Describe the operations, shapes and literals of a jaxpr, but not the values of its constants."""
     numbers: dict[Any, int] = {}
-    widest, custom = 0, False
+    widest, work, custom = 0, 0.0, False
 
     def define(var: Any) -> Hashable:
         numbers[var] = len(numbers)
@@ -36,12 +39,15 @@ def fingerprint(jaxpr: Any) -> Fingerprint:
         return (atom.aval, digest(atom.val)) if isinstance(atom, core.Literal) else numbers[atom]
 
     def parameter(value: Any) -> Hashable:
-        nonlocal widest, custom
+        nonlocal widest, work, custom
         if isinstance(value, JAXPRS):
             if value not in _inner:
                 found = fingerprint(getattr(value, "jaxpr", value))
                 _inner[value] = found._replace(key=(found.key, *map(digest, getattr(value, "consts", ()))))
-            widest = max(widest, _inner[value].widest)
+            widest, work = (
+                max(widest, _inner[value].widest),
+                work + params.get("length", 1) * _inner[value].work,
+            )
             custom |= _inner[value].has_custom_derivative and not is_jit
             return _inner[value].key
         if isinstance(value, tuple | list):
@@ -58,8 +64,10 @@ def fingerprint(jaxpr: Any) -> Fingerprint:
             params, custom = {"primal": params["call_jaxpr"]}, True
         inputs = tuple(map(use, eqn.invars))
         key.append((eqn.primitive, inputs, tuple(map(define, eqn.outvars)), parameter(tuple(params.items()))))
-        widest = max(widest, *(getattr(var.aval, "size", 0) for var in eqn.outvars), 0)
-    return Fingerprint((*key, *map(use, jaxpr.outvars)), widest, custom)
+        sizes = [getattr(var.aval, "size", 0) for var in (*eqn.invars, *eqn.outvars)]
+        widest = max([widest, *sizes[len(inputs) :]])
+        work += math.inf if any(word in eqn.primitive.name for word in OPEN_ENDED) else sum(sizes)
+    return Fingerprint((*key, *map(use, jaxpr.outvars)), widest, work, custom)
 
 
 def digest(value: Any) -> Hashable:

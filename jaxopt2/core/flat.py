@@ -66,6 +66,11 @@ class Point(NamedTuple):
 class Objective(Node):
     function: Any  # of the pytree
     layout: Layout = static()
+    dtype: Any = static()  # of the value
+
+    @property
+    def eps(self) -> float:
+        return max(self.layout.eps, float(jnp.finfo(self.dtype).eps))
 
     def __call__(self, x: Array) -> Array:
         return self.function(self.layout.unravel(x))
@@ -91,8 +96,26 @@ def _exact() -> str | None:
     return None if jax.default_backend() == "cpu" else "highest"
 
 
+@jax.custom_jvp
 def largest(vector: Array) -> Array:
-    return jnp.max(jnp.abs(vector))
+    """The largest absolute entry, or NaN if there is one."""
+    return _extreme(jnp.max, vector)
+
+
+@jax.custom_jvp
+def smallest(vector: Array) -> Array:
+    """The smallest absolute entry."""
+    return _extreme(jnp.min, vector)
+
+
+def _extreme(reduce: Any, vector: Array) -> Array:
+    """Non-negative floats are ordered like their bits, and XLA reduces integers ten times faster."""
+    bits = jax.lax.bitcast_convert_type(jnp.abs(vector), f"int{8 * vector.dtype.itemsize}")
+    return jax.lax.bitcast_convert_type(reduce(bits), vector.dtype)
+
+
+largest.defjvp(lambda x, dx: jax.jvp(lambda v: jnp.max(jnp.abs(v)), x, dx))
+smallest.defjvp(lambda x, dx: jax.jvp(lambda v: jnp.min(jnp.abs(v)), x, dx))
 
 
 def length(vector: Array) -> Array:
@@ -111,3 +134,18 @@ def irregular(n: int, seed: Array, dtype: Any) -> Array:
 
 def product(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=_exact())
+
+
+def solve_definite(matrix: Array, vector: Array) -> Array:
+    """Solve a symmetric system. The answer is NaN unless the matrix is positive definite."""
+    n = len(vector)
+    if n > 12:
+        return jax.scipy.linalg.cho_solve(
+            (jax.lax.linalg.cholesky(matrix, symmetrize_input=False), True), vector
+        )
+
+    def eliminate(k: Array, system: Array) -> Array:  # Gauss–Jordan: at this size a library call costs more
+        row = system[k] / jnp.where(system[k, k] > 0, system[k, k], jnp.nan)
+        return jnp.where(jnp.arange(n)[:, None] == k, row, system - system[:, k, None] * row)
+
+    return jax.lax.fori_loop(0, n, eliminate, jnp.column_stack([matrix, vector]))[:, n]

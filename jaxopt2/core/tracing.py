@@ -60,6 +60,7 @@ class Code:
     jaxpr: Any = None  # takes the constants, then the arguments
     output: PyTree = None  # shapes and dtypes
     widest: int = 0
+    work: float = 0
 
 
 @functools.lru_cache(maxsize=256)
@@ -104,7 +105,7 @@ def trace(function: Callable[..., PyTree], *args: PyTree, differentiated: bool =
         key += (fingerprint(rules.jaxpr).key, *map(digest, rules.consts))
     code = _code(key)
     if code.jaxpr is None:  # traced once more, to a jaxpr that holds no arrays
-        code.output, code.widest = output, found.widest
+        code.output, code.widest, code.work = output, found.widest, found.work
         code.jaxpr = jax.make_jaxpr(evaluate)(constants, *args).jaxpr
     return Traced(constants, code)
 

@@ -34,6 +34,9 @@ class Search(NamedTuple):
     limit: Array  # the longest feasible step
     settling: Array  # the bracket is spent, so `low` is tried again and taken
 
+    def accepted(self) -> "Search":
+        return self._replace(verdict=jnp.int32(ACCEPTED), trials=self.trials + 1)
+
 
 class StepRule(Node):
     monotone = True
@@ -42,8 +45,12 @@ class StepRule(Node):
         """The first trial, given the step that the direction's scale suggests."""
         raise NotImplementedError
 
+    def accepts(self, search: Search, trial: Trial, noise: Array, eps: float) -> Array:
+        """Whether a trial will do. Values within `noise` of each other cannot be told apart."""
+        raise NotImplementedError
+
     def observe(self, search: Search, trial: Trial, noise: Array, eps: float) -> Search:
-        """Judge a trial. Values within `noise` of each other cannot be told apart."""
+        """Accept a trial, name the next, or give up."""
         raise NotImplementedError
 
     def start(self, value: Array, slope: Array, suggested: Array, limit: Array) -> Search:
@@ -83,10 +90,12 @@ class Halving(StepRule):
     def first(self, suggested: Array) -> Array:
         return self.initial_step
 
-    def observe(self, search: Search, trial: Trial, noise: Array, eps: float) -> Search:
+    def accepts(self, search: Search, trial: Trial, noise: Array, eps: float) -> Array:
         finite = jnp.isfinite(trial.value + trial.slope)
-        accept = finite if self.c1 is None else _decreased(search.origin, trial, self.c1, noise)
-        return _concluded(search, accept, jnp.bool_(False), trial.step / 2)
+        return finite if self.c1 is None else _decreased(search.origin, trial, self.c1, noise)
+
+    def observe(self, search: Search, trial: Trial, noise: Array, eps: float) -> Search:
+        return _concluded(search, self.accepts(search, trial, noise, eps), jnp.bool_(False), trial.step / 2)
 
 
 class Wolfe(StepRule):
@@ -99,19 +108,22 @@ class Wolfe(StepRule):
     def first(self, suggested: Array) -> Array:
         return suggested if self.initial_step is None else self.initial_step
 
-    def observe(self, search: Search, trial: Trial, noise: Array, eps: float) -> Search:
-        origin, flat = (
-            search.origin,
-            -jnp.maximum(self.c2, 100 * eps if eps < 1e-4 else 0) * search.origin.slope,
-        )
-        too_long = ~_decreased(origin, trial, self.c1, noise)
+    def judge(self, search: Search, trial: Trial, noise: Array, eps: float) -> tuple[Array, Array]:
+        """Whether the trial is too short, and whether it is too long."""
+        flat = -jnp.maximum(self.c2, min(100 * eps, 1e-4)) * search.origin.slope
+        too_long = ~_decreased(search.origin, trial, self.c1, noise)
         if self.interpolate:  # a rise since `low` means that a minimum was passed
             too_long |= trial.value > search.low.value + noise
         if self.strong:
             too_long |= trial.slope > flat
-        too_short = ~too_long & (trial.slope < -flat) & (trial.step < search.limit)
-        accept = search.settling | ~(too_long | too_short)
+        return ~too_long & (trial.slope < -flat) & (trial.step < search.limit), too_long
 
+    def accepts(self, search: Search, trial: Trial, noise: Array, eps: float) -> Array:
+        return search.settling | ~jnp.logical_or(*self.judge(search, trial, noise, eps))
+
+    def observe(self, search: Search, trial: Trial, noise: Array, eps: float) -> Search:
+        too_short, too_long = self.judge(search, trial, noise, eps)
+        accept = search.settling | ~(too_short | too_long)
         low, high = tree.select(too_short, trial, search.low), tree.select(too_long, trial, search.high)
         if self.interpolate:
             inside, beyond = _interpolated(low, high, too_long, noise), _extrapolated(search.low, low)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt2.core import tree
+from jaxopt2.core import loops, tree
 from jaxopt2.core.flat import Objective, Point
 from jaxopt2.core.node import Node
 from jaxopt2.core.status import Status
 from jaxopt2.core.tree import Array, PyTree
-from jaxopt2.descent.stepper import Stepper
+from jaxopt2.descent.stepper import Mode, Stepper
 from jaxopt2.descent.stopping import Stopping, Watch
 
 
@@ -40,9 +40,15 @@ class Solver(Node):
         x = box.project(x0)
         margin = 1e-3 * jnp.minimum(box.upper - box.lower, 1 + jnp.abs(x))
         inside = jnp.where(x <= box.lower, x + margin, jnp.where(x >= box.upper, x - margin, x))
-        point = self.stepper.evaluate(self.objective, x)
-        retry = lambda: (self.stepper.evaluate(self.objective, inside), jnp.int32(2))
-        return jax.lax.cond(point.is_finite, lambda: (point, jnp.int32(1)), retry)
+        evaluate = lambda c: (
+            self.stepper.evaluate(self.objective, jnp.where(c[1] == 0, x, inside)),
+            c[1] + 1,
+        )
+        blank = Point(x, jnp.full((), jnp.nan, self.objective.dtype), x)
+        limit = 2 if self.stepper.mode is Mode.REVERSIBLE else None
+        return loops.while_loop(
+            lambda c: ~c[0].is_finite & (c[1] < 2), evaluate, (blank, jnp.int32(0)), limit
+        )
 
     def init(self, x0: Array) -> Solve:
         point, evaluations = self.first_point(x0)
@@ -56,20 +62,25 @@ class Solver(Node):
         )
 
     def is_stepping(self, s: Solve, stop: Array) -> Array:
-        return (s.status == Status.RUNNING) & ~s.watch.paused & (s.steps < stop)
+        return (s.status == Status.RUNNING) & ~s.watch.pulse.paused & (s.steps < stop)
 
     def is_paused(self, s: Solve) -> Array:
-        return (s.status == Status.RUNNING) & s.watch.paused
+        return (s.status == Status.RUNNING) & s.watch.pulse.paused
 
     def trip(self, s: Solve, active: Array, lockstep: bool) -> Solve:
         move = self.stepper.trip(self.objective, s.point, s.method, active, lockstep)
-        point, saddle = move.point, self.stepper.sees_saddle(move.state)
-        residual = self.stepper.residual(point, move.state)
-        watch = self.stopping.observe(s.watch, s.point, point, residual, move.failed)
-        watch = jax.lax.stop_gradient(watch)
-        status = self.stopping.status(watch, point, residual, saddle)
+        point, residual = move.point, self.stepper.residual(move.point, move.state)
+        due = (s.steps % 16 == 0) | (move.evaluations > 8)
+        pulse, runaway = self.stopping.observe(
+            *jax.lax.stop_gradient((s.watch, s.point, point, residual)), move.failed, due
+        )
+        met = self.stopping.is_met(residual, self.stepper.sees_saddle(move.state))
+        status = jnp.where(met, Status.CONVERGED, jnp.where(runaway, Status.UNBOUNDED, Status.RUNNING))
+        if not self.stepper.stays_finite:
+            status = jnp.where(point.is_finite, status, Status.NON_FINITE)
         if lockstep:
-            watch, status = tree.select(move.moved | move.failed, (watch, status), (s.watch, s.status))
+            pulse, status = tree.select(move.moved | move.failed, (pulse, status), (s.watch.pulse, s.status))
+        watch = s.watch._replace(pulse=pulse)
         best = (
             None
             if s.best is None
@@ -95,7 +106,7 @@ class Solver(Node):
         found = self.stopping.review(s.watch, s.point, residual, probe, stepper.sees_saddle(s.method))
         found = jax.lax.stop_gradient(found)
         point = tree.select(active & found.escape, probe, s.point)
-        method = stepper.restart(self.objective, point, s.method, found.units, active & found.restart)
+        method = stepper.restart(point, s.method, found.units, active & found.restart)
         watch, status = tree.select(active, (found.watch, found.status), (s.watch, s.status))
         new = s._replace(
             point=point, method=method, watch=watch, status=status, evaluations=s.evaluations + active
@@ -112,7 +123,7 @@ class Solver(Node):
         return s.steps + jnp.minimum(budget, self.max_steps - s.steps)
 
     def is_finished(self, s: Solve) -> Array:
-        return (s.status != Status.RUNNING) | ((s.steps >= self.max_steps) & ~s.watch.paused)
+        return (s.status != Status.RUNNING) | ((s.steps >= self.max_steps) & ~s.watch.pulse.paused)
 
     def outcome(self, s: Solve) -> tuple[Point, Array]:
         """The point to return, which after a failure is the best one seen, and the status."""

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from jaxopt2.core import checks, loops, tree
 from jaxopt2.core.box import Box
-from jaxopt2.core.flat import Layout, Objective, Point, dot, length
-from jaxopt2.core.node import Node, static
+from jaxopt2.core.flat import Layout, Objective, Point, dot, largest, length, smallest
+from jaxopt2.core.node import Node
 from jaxopt2.core.rule import Optimizer, need_params
 from jaxopt2.core.tracing import foreign, holds_foreign_code, trace
 from jaxopt2.core.tree import Array, PyTree
@@ -22,7 +22,7 @@ from jaxopt2.descent.line_search import (
     Trial,
     wolfe,
 )
-from jaxopt2.descent.stepper import Move, Solvable, Stepper
+from jaxopt2.descent.stepper import Mode, Move, Solvable, Stepper
 
 LABOURED = 40  # trials; a search that needs more has met a kink or noise
 
@@ -37,9 +37,14 @@ class Direction(Node):
     """A direction rule. Its memory holds what it has learnt about the curvature."""
 
     cheap = True  # to work out again after a rejected trial
+    finds_saddles = False
 
     def init(self, x: Array) -> PyTree:
         raise NotImplementedError
+
+    def effort(self, size: int) -> float:
+        """Roughly how many gradients a direction costs."""
+        return 1
 
     def sizes(self, x: Array) -> Array:
         """A guess at the variables' relative units, from the start."""
@@ -63,10 +68,9 @@ class Direction(Node):
 
 class Line(NamedTuple):
     memory: PyTree
-    direction: Array
-    saddle: Array
-    search: Search
     first_value: Array
+    saddle: Array  # the last direction met negative curvature
+    search: Search | None  # kept between trips only in a batch
 
 
 def first_units(x: Array, grad: Array, sizes: Array) -> Array:
@@ -82,7 +86,8 @@ class LineSearch(Stepper):
     direction: Direction
     step_rule: StepRule
     box: Box | None
-    reversible: bool = static(default=False)
+
+    stays_finite = True
 
     @property
     def monotone(self) -> bool:  # type: ignore[override]
@@ -102,56 +107,61 @@ class LineSearch(Stepper):
         units = first_units(point.x, jnp.where(free, point.grad, 0), self.direction.sizes(point.x))
         return self.direction.reset(memory, units, mask)
 
-    def line(self, objective: Objective, point: Point, memory: PyTree, first_value: Array) -> Line:
-        d, suggested, bend = self.direction.propose(memory, objective, point, self.box)
-        limit = jnp.inf if self.box is None else jnp.min(self.box.reach(point.x, d))
-        search = self.step_rule.start(point.value, dot(point.grad, d) + bend, suggested, limit)
-        return Line(memory, d, jnp.bool_(bend < 0), search, first_value)
-
     def start(self, objective: Objective, point: Point) -> Line:
-        memory = self.direction.aim(
-            self.fresh(point, self.direction.init(point.x), jnp.bool_(True)), point.grad
+        memory = self.fresh(point, self.direction.init(point.x), jnp.bool_(True))
+        idle = self.step_rule.start(point.value, jnp.zeros((), point.x.dtype), 1.0, jnp.inf)
+        search = idle if self.mode is Mode.BATCHED and self.direction.cheap else None
+        return Line(memory, point.value, jnp.bool_(self.direction.finds_saddles), search)
+
+    def restart(self, point: Point, state: Line, units: Array, mask: Array) -> Line:
+        return state._replace(memory=self.direction.reset(state.memory, units, mask))
+
+    def open(self, objective: Objective, point: Point, memory: PyTree) -> tuple[Array, Array, Search]:
+        """The direction, whether it leaves a saddle, and the start of the search along it."""
+        d, suggested, bend = self.direction.propose(memory, objective, point, self.box)
+        limit = jnp.inf if self.box is None else smallest(self.box.reach(point.x, d))
+        return (
+            d,
+            jnp.bool_(bend < 0),
+            self.step_rule.start(point.value, dot(point.grad, d) + bend, suggested, limit),
         )
-        return self.line(objective, point, memory, point.value)
 
-    def restart(self, objective: Objective, point: Point, state: Line, units: Array, mask: Array) -> Line:
-        memory = self.direction.aim(self.direction.reset(state.memory, units, mask), point.grad)
-        return _choose(mask, self.line(objective, point, memory, state.first_value), state)
-
-    def attempt(self, objective: Objective, point: Point, line: Line, search: Search) -> tuple[Point, Search]:
+    def attempt(
+        self, objective: Objective, point: Point, d: Array, first_value: Array, search: Search
+    ) -> tuple[Point, Search]:
         """Evaluate the next trial, and let the step rule judge it."""
-        step, eps = search.step.astype(point.x.dtype) * line.direction, precision(objective, point)
-        x = point.x + step if self.box is None else self.box.move(point.x, step)
-        new = self.evaluate(objective, x)
-        if self.reversible:  # a rejected NaN must not reach a derivative
-            new = jax.lax.stop_gradient(new)
-            new = jax.lax.cond(new.is_finite, lambda: self.evaluate(objective, x), lambda: new)
-        # A value that nearly cancels has the rounding error of its terms, which its fall so far suggests.
-        short = jnp.all(jnp.abs(step) <= 30 * eps**0.5 * jnp.abs(point.x))
-        noise = eps**0.75 * (
-            jnp.abs(point.value) + jnp.where(short, jnp.abs(line.first_value - point.value), 0)
-        )
-        trial = tree.cast_like(
-            Trial(
-                search.step,
-                new.value,
-                dot(
-                    new.grad,
-                    jnp.where(new.is_finite, line.direction, jnp.nan) if self.reversible else line.direction,
-                ),
-            ),
-            search.origin,
-        )
-        judged = self.step_rule.observe(search, trial, noise, eps)
-        lost = jnp.all(new.x == point.x) & ~(judged.step > search.step)  # the step is below rounding
-        judged = judged._replace(verdict=jnp.where(lost, FAILED, judged.verdict))
-        return new, judged
+        eta, eps = search.step.astype(point.x.dtype), objective.eps
+        x = point.x + eta * d if self.box is None else self.box.move(point.x, eta * d)
+        measure = lambda x, d: (new := self.evaluate(objective, x), dot(new.grad, d))
+        new, slope = measure(x, d)
+        if self.mode is Mode.REVERSIBLE:  # a rejected NaN must not reach a derivative
+            fixed = jax.lax.stop_gradient((new, slope))
+            new, slope = jax.lax.cond(fixed[0].is_finite, lambda: measure(x, d), lambda: fixed)
+        trial = tree.cast_like(Trial(search.step, new.value, slope), search.origin)
+        noise = eps**0.75 * jnp.abs(point.value)
 
-    def search(self, objective: Objective, point: Point, line: Line) -> tuple[Point, Search]:
+        def reconsider() -> Search:
+            # A value that nearly cancels has the rounding error of its terms, which its fall so far suggests.
+            stride = largest(jnp.where(d == 0, 0, eta * d / point.x))
+            hidden = jnp.where(stride <= 30 * eps**0.5, eps**0.75 * jnp.abs(first_value - point.value), 0)
+            judged = self.step_rule.observe(search, trial, noise + hidden, eps)
+            lost = (stride < objective.layout.eps / 4) & ~(
+                judged.step > search.step
+            )  # x cannot register the step
+            return judged._replace(verdict=jnp.where(lost, FAILED, judged.verdict))
+
+        plain = self.step_rule.accepts(search, trial, noise, eps) & (
+            (slope != search.origin.slope) | (new.value != point.value)
+        )
+        return new, jax.lax.cond(plain, search.accepted, reconsider)
+
+    def search(
+        self, objective: Objective, point: Point, d: Array, first_value: Array, search: Search
+    ) -> tuple[Point, Search]:
         searching = lambda carry: carry[1].verdict == SEARCHING
-        attempt = lambda carry: self.attempt(objective, point, line, carry[1])
+        attempt = lambda carry: self.attempt(objective, point, d, first_value, carry[1])
         return loops.while_loop(
-            searching, attempt, (point, line.search), MAX_TRIALS if self.reversible else None
+            searching, attempt, (point, search), MAX_TRIALS if self.mode is Mode.REVERSIBLE else None
         )
 
     def learn(self, memory: PyTree, old: Point, new: Point, accepted: Array) -> tuple[Point, PyTree]:
@@ -159,29 +169,22 @@ class LineSearch(Stepper):
         return new, self.direction.learn(memory, new.x - old.x, new.grad - old.grad, new.grad, accepted)
 
     def trip(self, objective: Objective, point: Point, state: Line, active: Array, lockstep: bool) -> Move:
-        active_search = state.search._replace(verdict=jnp.where(active, state.search.verdict, FAILED))
-        if lockstep and self.direction.cheap:
-            new, search = self.attempt(objective, point, state, state.search)
-            search = tree.select(active_search.verdict == SEARCHING, search, state.search)
+        d, saddle, search = self.open(objective, point, state.memory)
+        if state.search is not None:  # after a rejected trial, the unchanged memory gave the same direction
+            search = tree.select(state.search.verdict == SEARCHING, state.search, search)
+        search = search._replace(verdict=jnp.where(active, search.verdict, FAILED))
+        if lockstep and state.search is not None:
+            new, judged = self.attempt(objective, point, d, state.first_value, search)
+            judged = tree.select(search.verdict == SEARCHING, judged, search)
         else:
-            new, search = self.search(objective, point, state._replace(search=active_search))
-            search = tree.select(active, search, state.search) if lockstep else search
-        accepted = active & (search.verdict == ACCEPTED)
+            new, judged = self.search(objective, point, d, state.first_value, search)
+        accepted = judged.verdict == ACCEPTED
         new, memory = self.learn(state.memory, point, new, accepted)
-        line = _choose(
-            accepted, self.line(objective, new, memory, state.first_value), state._replace(search=search)
+        failed = active & (judged.verdict == FAILED) | accepted & (judged.trials > LABOURED)
+        line = Line(
+            memory, state.first_value, jnp.where(active, saddle, state.saddle), state.search and judged
         )
-        failed = active & (search.verdict == FAILED) | accepted & (search.trials > LABOURED)
-        return Move(new, line, accepted, failed, search.trials - state.search.trials, search.step)
-
-
-def _choose(mask: Array, new: Line, old: Line) -> Line:
-    """The memory masks its own changes, which spares a pass over it."""
-    return tree.select(mask, new, old._replace(memory=new.memory))
-
-
-def precision(objective: Objective, point: Point) -> float:
-    return max(objective.layout.eps, float(jnp.finfo(point.value.dtype).eps))
+        return Move(new, line, accepted, failed, judged.trials - search.trials, judged.step)
 
 
 class LineSearchState(NamedTuple):
@@ -205,8 +208,11 @@ class LineSearchMethod(Solvable):
         box.check(params)
         return self.replace(value_fn=None, box=box)
 
-    def stepper(self, layout: Layout, reversible: bool = False) -> LineSearch:
-        return LineSearch(self.direction, self.step_rule, self.box and self.box.flat(layout), reversible)
+    def effort(self, size: int) -> float:
+        return self.direction.effort(size)
+
+    def stepper(self, layout: Layout, mode: Mode = Mode.SINGLE) -> LineSearch:
+        return LineSearch(mode, self.direction, self.step_rule, self.box and self.box.flat(layout))
 
     def init(self, params: PyTree) -> LineSearchState:
         checks.real("params", params)
@@ -237,7 +243,9 @@ def run_update(
     checks.real_scalar_output("value_fn", traced.code.output)
     if holds_foreign_code(rule):
         update = update.__wrapped__
-    return update(rule, Objective(traced, Layout.of(params)), grads, state, params, value)
+    return update(
+        rule, Objective(traced, Layout.of(params), traced.code.output.dtype), grads, state, params, value
+    )
 
 
 @jax.jit
@@ -253,7 +261,7 @@ def _update(
     stepper, given = method.stepper(layout), layout.ravel(params)
     box = stepper.box
     x = given if box is None else box.project(given)
-    value = objective(x) if value is None else jnp.asarray(value, objective.function.code.output.dtype)
+    value = objective(x) if value is None else jnp.asarray(value, objective.dtype)
     point = Point(x, value, layout.ravel(grads))
     if box is not None:  # what the caller measured outside the box is of no use
         point = jax.lax.cond(
@@ -263,7 +271,8 @@ def _update(
     anew = state.step_size == 0
     first_value = jnp.where(anew, point.value, state.first_value).astype(point.value.dtype)
     memory = method.direction.aim(stepper.fresh(point, state.memory, anew), point.grad)
-    new, search = stepper.search(objective, point, stepper.line(objective, point, memory, first_value))
+    d, _, search = stepper.open(objective, point, memory)
+    new, search = stepper.search(objective, point, d, first_value, search)
     accepted = search.verdict == ACCEPTED
     new, memory = stepper.learn(memory, point, new, accepted)
     moved = tree.cast_like(

@@ -1,5 +1,6 @@
 """What the iteration loop asks of a method."""
 
+import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,9 +11,15 @@ from jaxopt2.core import tree
 from jaxopt2.core.box import Box
 from jaxopt2.core.flat import Layout, Objective, Point
 from jaxopt2.core.frozen import Frozen
-from jaxopt2.core.node import Node
+from jaxopt2.core.node import Node, static
 from jaxopt2.core.rule import Rule, iterate
 from jaxopt2.core.tree import Array, PyTree
+
+
+class Mode(enum.Enum):
+    SINGLE = enum.auto()
+    BATCHED = enum.auto()  # a trip may end in the middle of a line search
+    REVERSIBLE = enum.auto()  # loops have reverse derivatives
 
 
 class Move(NamedTuple):
@@ -37,7 +44,10 @@ class Optimality(NamedTuple):
 class Stepper(Node):
     """A method on flat vectors. Calls whose mask is false must leave the state as it is."""
 
+    mode: Mode = static()
+
     monotone = False
+    stays_finite = False
 
     def start(self, objective: Objective, point: Point) -> PyTree:
         raise NotImplementedError
@@ -46,7 +56,7 @@ class Stepper(Node):
         """One iteration. In `lockstep` with other solves, a method may do just one evaluation of it."""
         raise NotImplementedError
 
-    def restart(self, objective: Objective, point: Point, state: PyTree, units: Array, mask: Array) -> PyTree:
+    def restart(self, point: Point, state: PyTree, units: Array, mask: Array) -> PyTree:
         """Forget what was learnt. `units` estimates the inverse root of the Hessian's diagonal."""
         return state
 
@@ -80,8 +90,12 @@ class Solvable(Rule):
         """This rule within `box`, checked against `params` and free of foreign code."""
         raise NotImplementedError
 
-    def stepper(self, layout: Layout, reversible: bool = False) -> Stepper:
+    def stepper(self, layout: Layout, mode: Mode = Mode.SINGLE) -> Stepper:
         raise NotImplementedError
+
+    def effort(self, size: int) -> float:
+        """Roughly how many gradients an iteration costs."""
+        return 1
 
     @staticmethod
     def refuse(box: Box | None) -> None:

@@ -7,8 +7,10 @@ while steps still make progress, and √eps once they cannot, even after a resta
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
+from jaxopt2.core import tree
 from jaxopt2.core.box import Box
 from jaxopt2.core.flat import Point, irregular, largest, length
 from jaxopt2.core.node import Node, static
@@ -19,17 +21,24 @@ PATIENCE = 5  # tiny steps without a new lowest value or gradient; a larger step
 RESTARTS = 3  # in a row without progress
 
 
-class Watch(NamedTuple):
-    start: Point
-    leeway: Array  # 1 / sensitivity at the last probe
+class Pulse(NamedTuple):
+    """What changes at every iteration."""
+
     lowest_value: Array
     lowest_norm: Array
     idle: Array
-    travel: Array  # relative distance since the last restart
-    restart_value: Array
-    restarts: Array
     stuck: Array
     paused: Array  # for a probe
+
+
+class Watch(NamedTuple):
+    x0: Array
+    value0: Array
+    restart_x: Array
+    restart_value: Array
+    restarts: Array
+    leeway: Array  # 1 / sensitivity at the last probe
+    pulse: Pulse
 
 
 class Review(NamedTuple):
@@ -63,60 +72,67 @@ class Stopping(Node):
 
     def scale(self, watch: Watch, x: Array, level: Array = 0) -> Array:
         """The size of each entry. One near zero is given a floor, which fruitless restarts raise."""
-        x0 = jnp.abs(watch.start.x)
+        x0 = jnp.abs(watch.x0)
         floor = self.eps ** (1 / 3) * jnp.where(x0 > 0, jnp.minimum(x0, 1), 1)
         raised = jnp.where(level >= RESTARTS, jnp.maximum(1, self.eps ** (1 / 3) * x0), self.eps ** (1 / 6))
         return jnp.maximum(jnp.abs(x), jnp.where(level >= RESTARTS - 1, raised, floor))
 
     def begin(self, point: Point, residual: Array, saddle: Array) -> tuple[Watch, Array]:
-        zero, no = jnp.zeros((), point.x.dtype), jnp.bool_(False)
+        no, zero = jnp.bool_(False), jnp.zeros((), point.x.dtype)
+        origin = point.x, point.value
         watch = Watch(
-            point,
-            jnp.zeros_like(point.x),
-            point.value,
-            largest(residual),
-            zero,
-            zero,
-            point.value,
+            *origin,
+            *origin,
             jnp.int32(0),
-            no,
-            no,
+            jnp.zeros_like(point.x),
+            Pulse(point.value, zero + jnp.inf, zero, no, no),
         )
-        return watch, self.status(watch, point, residual, saddle)
+        status = jnp.where(self.is_met(residual, saddle), Status.CONVERGED, Status.RUNNING)
+        return watch, jnp.int32(jnp.where(point.is_finite, status, Status.NON_FINITE))
 
-    def status(self, watch: Watch, point: Point, residual: Array, saddle: Array) -> Array:
-        met = jnp.bool_(False) if self.tol is None else (self.size(residual) <= self.tol) & ~saddle
-        runaway = (largest(point.x) > self.eps**-2 * (1 + largest(watch.start.x))) & (
-            point.value < watch.start.value
-        )
-        runaway |= point.value < -self.eps * jnp.finfo(point.value.dtype).max
-        status = jnp.where(
-            met, Status.CONVERGED, jnp.where(runaway & (self.eps < 1e-4), Status.UNBOUNDED, Status.RUNNING)
-        )
-        return jnp.int32(jnp.where(point.is_finite, status, Status.NON_FINITE))
+    def is_met(self, residual: Array, saddle: Array) -> Array:
+        return jnp.bool_(False) if self.tol is None else (self.size(residual) <= self.tol) & ~saddle
 
-    def observe(self, watch: Watch, old: Point, new: Point, residual: Array, failed: Array) -> Watch:
-        """Take note of an iteration, and pause if it is time for a probe."""
-        norm, distance = largest(residual), largest((new.x - old.x) / self.scale(watch, new.x))
-        tiny = distance <= self.eps**0.5
-        improved = (new.value < watch.lowest_value) | (norm < watch.lowest_norm)
-        idle = jnp.where(improved, 0, watch.idle + jnp.where(tiny, 1, 0.1))
-        paused = stuck = failed | (idle >= PATIENCE)
-        if self.tol is None:
-            paused |= tiny & (_mean_product(residual, watch.leeway) <= self.tight / 2)
-        return watch._replace(
-            lowest_value=jnp.minimum(new.value, watch.lowest_value),
-            lowest_norm=jnp.minimum(norm, watch.lowest_norm),
-            idle=idle,
-            travel=watch.travel + distance,
-            stuck=stuck,
-            paused=paused,
-        )
+    def observe(
+        self, watch: Watch, old: Point, new: Point, residual: Array, failed: Array, due: Array
+    ) -> tuple[Pulse, Array]:
+        """Take note of an iteration: whether to pause for a probe, and whether x has run away.
+
+        A clear fall in the value says that all is well. Only without one, or when `due`, is x looked at.
+        """
+        pulse = watch.pulse
+
+        def look() -> tuple[Pulse, Array]:
+            norm, tiny = (
+                largest(residual),
+                largest((new.x - old.x) / self.scale(watch, new.x)) <= self.eps**0.5,
+            )
+            improved = (new.value < pulse.lowest_value) | (norm < pulse.lowest_norm)
+            idle = jnp.where(improved, 0, pulse.idle + jnp.where(tiny, 1, 0.1))
+            paused = stuck = failed | (idle >= PATIENCE)
+            if self.tol is None:
+                paused |= tiny & (_mean_product(residual, watch.leeway) <= self.tight / 2)
+            far = largest(new.x) > max(self.eps**-2, 1e13) * (1 + largest(watch.x0))
+            runaway = far & (new.value < watch.value0) | (
+                new.value < -(1 - self.eps**0.25) * jnp.finfo(new.value.dtype).max
+            )
+            return Pulse(
+                jnp.minimum(new.value, pulse.lowest_value),
+                jnp.minimum(norm, pulse.lowest_norm),
+                idle,
+                stuck,
+                paused,
+            ), runaway
+
+        carry_on = lambda: (pulse._replace(lowest_value=new.value, idle=0 * pulse.idle), jnp.bool_(False))
+        margin = 100 * self.eps * (jnp.abs(new.value) + jnp.abs(watch.value0 - new.value))
+        return jax.lax.cond((new.value < pulse.lowest_value - margin) & ~failed & ~due, carry_on, look)
 
     def level(self, watch: Watch, point: Point) -> Array:
         """How many restarts in a row have been fruitless."""
         gained = point.value < watch.restart_value - self.eps**0.75 * jnp.abs(point.value)
-        return jnp.where(gained & (watch.travel > self.probe_size), 0, watch.restarts)
+        travel = largest((point.x - watch.restart_x) / self.scale(watch, point.x))
+        return jnp.where(gained & (travel > self.probe_size), 0, watch.restarts)
 
     def probe(self, watch: Watch, point: Point, box: Box | None) -> Array:
         level, x = self.level(watch, point), point.x
@@ -136,11 +152,11 @@ class Stopping(Node):
         weighted = largest(residual * scale)
         worst = jnp.where(weighted > 0, weighted / largest(sensitivity * scale), 0)
         error = jnp.maximum(_mean_product(residual, leeway), worst / 10)
-        passes = error <= jnp.where(watch.stuck & (level > 0), self.eps**0.5, self.tight)
+        passes = error <= jnp.where(watch.pulse.stuck & (level > 0), self.eps**0.5, self.tight)
 
         # Far along an endless valley, x is so large that any gradient passes. The slope back home does not.
-        journey, home = point.x - watch.start.x, 1 + largest(watch.start.x)
-        sloping = jnp.sum(jnp.abs(residual * journey)) > 0.01 * jnp.abs(watch.start.value - point.value)
+        journey, home = point.x - watch.x0, 1 + largest(watch.x0)
+        sloping = jnp.sum(jnp.abs(residual * journey)) > 0.01 * jnp.abs(watch.value0 - point.value)
         runaway = sloping & (largest(journey) > 100 * home)
         step = jnp.where(residual == point.grad, probe.x - point.x, 0)
         bend = jnp.sum(step * change)
@@ -151,29 +167,25 @@ class Stopping(Node):
             concave & (probe.value <= point.value) & probe.is_finite & (level < RESTARTS) & (self.tol is None)
         )
 
-        solved = passes & ~runaway & ~escape & (watch.stuck | ~saddle)
+        solved = passes & ~runaway & ~escape & (watch.pulse.stuck | ~saddle)
         if self.tol is not None:
             solved = self.size(residual) <= self.tol
         failure = jnp.where(
             runaway & (largest(journey) > home / self.eps**0.5), Status.UNBOUNDED, Status.STALLED
         )
         status = jnp.where(
-            solved, Status.CONVERGED, jnp.where(watch.stuck & (level >= RESTARTS), failure, Status.RUNNING)
+            solved,
+            Status.CONVERGED,
+            jnp.where(watch.pulse.stuck & (level >= RESTARTS), failure, Status.RUNNING),
         )
-        restart = (watch.stuck | escape) & (status == Status.RUNNING)
+        restart = (watch.pulse.stuck | escape) & (status == Status.RUNNING)
 
         stiffness = sensitivity + jnp.abs(residual)
         units = jnp.sqrt(scale) / jnp.sqrt(jnp.where(stiffness > 0, stiffness, largest(stiffness)))
-        watch = watch._replace(
-            leeway=leeway,
-            lowest_norm=jnp.where(restart, jnp.inf, watch.lowest_norm),
-            idle=jnp.where(restart, 0, watch.idle),
-            travel=jnp.where(restart, 0, watch.travel),
-            restart_value=jnp.where(restart, point.value, watch.restart_value),
-            restarts=jnp.where(restart, level + 1, watch.restarts),
-            stuck=jnp.bool_(False),
-            paused=jnp.bool_(False),
-        )
+        pulse = watch.pulse._replace(stuck=jnp.bool_(False), paused=jnp.bool_(False))
+        watch = watch._replace(leeway=leeway, pulse=pulse)
+        anew = watch._replace(restart_x=point.x, restart_value=point.value, restarts=level + 1)
+        watch = tree.select(restart, anew._replace(pulse=pulse._replace(lowest_norm=jnp.inf, idle=0)), watch)
         return Review(watch, jnp.int32(status), restart, escape, jnp.where(jnp.isfinite(units), units, 1))
 
 

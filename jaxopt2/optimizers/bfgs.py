@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jaxopt2.core import checks
 from jaxopt2.core.box import Box
-from jaxopt2.core.flat import Objective, Point, dot
+from jaxopt2.core.flat import Objective, Point, dot, solve_definite
 from jaxopt2.core.node import static
 from jaxopt2.core.rule import Optimizer
 from jaxopt2.core.tree import Array
@@ -22,6 +21,9 @@ class InverseBFGS(Direction):
 
     def init(self, x: Array) -> Array:
         return jnp.eye(len(x), dtype=x.dtype)
+
+    def effort(self, size: int) -> float:
+        return 1 + size / 10 * (1 if self.cheap else 1 + size / 100)
 
     def sizes(self, x: Array) -> Array:
         return jnp.maximum(jnp.abs(x), 1)  # a whole matrix can unlearn a wrong guess; limited memory cannot
@@ -68,11 +70,6 @@ class DirectBFGS(InverseBFGS):
 
     def propose(self, memory: Array, objective: Objective, point: Point, box: Box | None) -> Proposal:
         return Proposal(-solve_definite(memory, point.grad))
-
-
-def solve_definite(matrix: Array, vector: Array) -> Array:
-    """Solve by Cholesky's method. The answer is NaN unless the matrix is positive definite."""
-    return jax.scipy.linalg.cho_solve((jax.lax.linalg.cholesky(matrix, symmetrize_input=False), True), vector)
 
 
 def bfgs(

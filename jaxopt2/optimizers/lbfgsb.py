@@ -8,13 +8,13 @@ import jax.numpy as jnp
 
 from jaxopt2.core import checks, loops, tree
 from jaxopt2.core.box import Box
-from jaxopt2.core.flat import Objective, Point, combine, dot, product
+from jaxopt2.core.flat import Objective, Point, combine, dot, largest, product, smallest, solve_definite
 from jaxopt2.core.node import static
 from jaxopt2.core.rule import Optimizer
 from jaxopt2.core.tree import Array
 from jaxopt2.descent.line_search import StepRule
 from jaxopt2.descent.method import Direction, Proposal, line_search_method
-from jaxopt2.optimizers.bfgs import DirectBFGS, solve_definite
+from jaxopt2.optimizers.bfgs import DirectBFGS
 from jaxopt2.optimizers.lbfgs import Pairs
 
 CAUCHY_TRIES = 12
@@ -49,7 +49,7 @@ def cauchy_time(model: Model, grad: Array, reach: Array) -> Array:
         z, d = jnp.where(moving, 0, -reach * grad), jnp.where(moving, -grad, 0)
         zz, zd, dd = model.gram(z, d)
         slope = dot(grad, d) + zd
-        start, end = jnp.max(jnp.where(moving, 0, reach)), jnp.min(jnp.where(moving, reach, jnp.inf))
+        start, end = largest(jnp.where(moving, 0, reach)), smallest(jnp.where(moving, reach, jnp.inf))
         aim = jnp.where(dd > 0, -slope / dd, start)
         t = jnp.clip(aim, start, end)
         return Stretch(t, dot(grad, z) + zz / 2 + t * (slope + t * dd / 2), aim, start, end)
@@ -87,7 +87,7 @@ def bounded_step(model: Model, grad: Array, room: Box) -> Array:
     # Projecting can free or fix many entries at once (Morales and Nocedal). Stopping at the first bound is safe.
     projected = room.project(best)
     truncated = room.move(
-        cauchy, jnp.minimum(1, jnp.min(room.reach(cauchy, best - cauchy))) * (best - cauchy)
+        cauchy, jnp.minimum(1, smallest(room.reach(cauchy, best - cauchy))) * (best - cauchy)
     )
     pp, _, tt = model.gram(projected, truncated)
     step = jnp.where(dot(grad, projected) + pp / 2 <= dot(grad, truncated) + tt / 2, projected, truncated)

@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt2.core.box import Box
-from jaxopt2.core.flat import Objective, Point, combine, dot, largest
+from jaxopt2.core.flat import Objective, Point, combine, dot, largest, solve_definite
 from jaxopt2.core.rule import Optimizer
 from jaxopt2.core.tree import Array
 from jaxopt2.descent.line_search import StepRule
 from jaxopt2.descent.method import Direction, Proposal, line_search_method
-from jaxopt2.optimizers.bfgs import solve_definite
 
 
 class SecondOrder(Direction):
@@ -22,11 +21,16 @@ class SecondOrder(Direction):
     def init(self, x: Array) -> Array:
         return jnp.ones_like(x)
 
+    def effort(self, size: int) -> float:
+        return size * (1 + size / 100)
+
     def reset(self, memory: Array, units: Array, mask: Array) -> Array:
         return jnp.where(mask, units, memory)
 
 
 class Newton(SecondOrder):
+    finds_saddles = True
+
     def propose(self, memory: Array, objective: Objective, point: Point, box: Box | None) -> Proposal:
         hessian = jax.jacfwd(jax.grad(objective))(point.x)
         hessian = jnp.where(jnp.isfinite(hessian), hessian, 0)

@@ -35,6 +35,9 @@ class NewtonCG(Direction):
     def init(self, x: Array) -> Forcing:
         return Forcing(jnp.ones_like(x), jnp.asarray(0.1, x.dtype))
 
+    def effort(self, size: int) -> float:
+        return min(size, 100)
+
     def reset(self, memory: Forcing, units: Array, mask: Array) -> Forcing:
         return tree.select(mask, self.init(units)._replace(units=units), memory)
 

@@ -9,10 +9,16 @@ import jax
 TILE_NUMBERS = 2**16  # what a tile touches in one step stays in a core's own cache
 MAX_TILE = 256  # beyond it XLA hands short sums to a library that is slower at them
 MAX_BUNDLE = 16  # tiles
+BUNDLE_NUMBERS = 2**22
 VECTOR_LANES = 16
+
+# From jax 0.11 on a small loop becomes one native function, which beats vectorising lanes that wait.
+COMPILES_SMALL_LOOPS = jax.__version_info__ >= (0, 11)
 
 # Level 3 unrolls a row's short loop before it can be vectorised.
 CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 2}
+if not COMPILES_SMALL_LOOPS:  # there the older code generator compiles in half the time
+    CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 # With a tile on every core, XLA's own splitting of an operation only adds hand-overs.
 BUSY_CPU_OPTIONS = CPU_OPTIONS | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
@@ -55,6 +61,21 @@ def plan(lanes: int, footprint: int) -> Plan:
         tile += -tile % VECTOR_LANES
     block = 2 ** (TILE_NUMBERS // (4 * tile * footprint)).bit_length()
     return Plan(tile, tile * tiles, threads, block=16 if tile >= 64 else min(max(block, 16), 1024))
+
+
+def plan_uneven(lanes: int, footprint: int, work: float) -> tuple[Plan, int]:
+    """For lanes that finish at different times: a plan of whole bundles, and a tile for `drain` to fill.
+
+    `work` is roughly the operations in one step of one lane.
+    """
+    if not on_cpu():
+        return plan(lanes, footprint), lanes
+    threads = min(cores(), lanes)
+    calls = threads * math.ceil(lanes / (threads * min(max(BUNDLE_NUMBERS // footprint, 1), 4096)))
+    bundle = math.ceil(lanes / calls)
+    tile = min(16 * TILE_NUMBERS // footprint, 128, bundle)
+    alone = tile < 8 or (COMPILES_SMALL_LOOPS and work < TILE_NUMBERS)
+    return Plan(bundle, bundle, threads, block=1), 1 if alone else tile
 
 
 def require_memory(nbytes: float, what: str, advice: str) -> None:

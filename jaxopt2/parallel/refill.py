@@ -12,7 +12,7 @@ STRAGGLERS = 8  # a tile this many times emptier than full is cheaper to finish 
 
 def drain(
     active: Callable[[PyTree, PyTree], Array],
-    together: Callable[[PyTree, PyTree, Callable[[Array], Array]], PyTree],
+    together: Callable[[PyTree, PyTree, Array, Array], PyTree],
     alone: Callable[[PyTree, PyTree], PyTree],
     lanes: PyTree,
     state: PyTree,
@@ -20,8 +20,9 @@ def drain(
 ) -> PyTree:
     """Go on until `active(lanes, state)` holds for no lane.
 
-    `together(lanes, state, enough)` advances a tile while `enough(mask)` says that enough of it is active.
-    The tile is then refilled. `alone(lane, state)` finishes one lane, without a leading axis.
+    `together(lanes, state, real, floor)` advances a tile until at most `floor` of its `real` lanes are active;
+    the others are padding. The tile is then refilled. `alone(lane, state)` finishes one lane, without a
+    leading axis.
     """
     take = lambda index, tree: jax.tree.map(lambda a: a.at[index].get(mode="clip"), tree)
     put = lambda index, part, whole: jax.tree.map(lambda p, w: w.at[index].set(p, mode="drop"), part, whole)
@@ -31,8 +32,7 @@ def drain(
         waiting = active(lanes, state)
         (index,) = jnp.nonzero(waiting, size=tile, fill_value=count)
         floor = jnp.where(waiting.sum() > tile, tile // 4, few)
-        enough = lambda mask: jnp.sum(mask & (index < count)) > floor
-        return put(index, together(take(index, lanes), take(index, state), enough), state)
+        return put(index, together(take(index, lanes), take(index, state), index < count, floor), state)
 
     if tile > 1:
         state = jax.lax.while_loop(lambda s: active(lanes, s).sum() > few, fill_and_advance, state)

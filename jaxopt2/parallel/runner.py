@@ -29,7 +29,7 @@ def run(kernel: Kernel, lanes: PyTree, plan: Plan, *, work: int, progress: bool 
         futures.ThreadPoolExecutor(plan.threads) as pool,
     ):
         try:
-            pending = {pool.submit(job.serve, worker) for worker in range(plan.threads)}
+            pending = {pool.submit(job.serve, worker) for worker in range(job.threads)}
             while pending:
                 finished, pending = futures.wait(pending, CALL_SECONDS, futures.FIRST_EXCEPTION)
                 for future in finished:
@@ -37,7 +37,7 @@ def run(kernel: Kernel, lanes: PyTree, plan: Plan, *, work: int, progress: bool 
                 bar.update(sum(job.done))
         finally:
             job.stop.set()
-    return jax.tree.map(_from_host, job.results, job.state_like)
+    return jax.tree.map(_from_host, job.results, job.like)
 
 
 @jax.jit(static_argnums=2)
@@ -67,7 +67,7 @@ def _to_host(array: Any) -> Any:
 
 
 def _from_host(array: Any, like: Any) -> Any:
-    return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like)) if _is_key(like) else array
+    return jax.random.wrap_key_data(array, dtype=like.dtype) if _is_key(like) else array
 
 
 class _Tiled(Node):
@@ -98,19 +98,24 @@ class _Job:
 
         first, options = self.lanes_from(0), plan.compiler_options
         self.init = compiled(_Tiled.init, self.kernel, first, options=options)
-        state = self.init(self.kernel, first)
-        self.state_like = kernel.results(state)
+        state = self.init.output
         self.advance = compiled(
             _Tiled.advance, self.kernel, first, state, np.int32(0), options=options, donate=2
         )
-        self.results = jax.tree.map(
-            lambda a: np.empty((self.count, *a.shape[1:]), a.dtype), self.fetch(state)
-        )
+        self.threads = plan.threads if self.init.can_share_cores and self.advance.can_share_cores else 1
+        self.like = kernel.results(state)
+        self.results = jax.tree.map(self.allocate, self.like)
 
         self.queue, self.lock = iter(range(0, self.count, self.bundle)), threading.Lock()
         self.pacer, self.stop, self.done = self.advance.pacer, threading.Event(), [0] * plan.threads
 
+    def allocate(self, like: Any) -> np.ndarray:
+        data = jax.eval_shape(jax.random.key_data, like) if _is_key(like) else like
+        return np.empty((self.count, *data.shape[1:]), data.dtype)
+
     def lanes_from(self, first: int) -> PyTree:
+        if first + self.bundle <= self.count:
+            return jax.tree.map(lambda a: a[first : first + self.bundle], self.lanes)
         index = np.minimum(np.arange(first, first + self.bundle), self.count - 1)  # pad with the last lane
         return jax.tree.map(lambda a: a[index], self.lanes)
 

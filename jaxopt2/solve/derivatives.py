@@ -7,6 +7,7 @@ from jaxopt2.core import loops
 from jaxopt2.core.status import Status
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.descent.loop import Solve
+from jaxopt2.descent.stepper import Mode
 from jaxopt2.solve import linear
 from jaxopt2.solve.result import Result
 from jaxopt2.solve.task import Task
@@ -48,8 +49,9 @@ def implicit(task: Task, state: Solve) -> Result:
 
 def unrolled(task: Task, x0: PyTree, max_steps: int) -> Result:
     """The solve again, in loops that have reverse derivatives."""
-    solver = task.solver(reversible=True)
+    task = task.replace(mode=Mode.REVERSIBLE)
+    solver = task.solver()
     trip = lambda s: solver.trip(s, jnp.bool_(True), lockstep=False)
     turn = lambda s: jax.lax.cond(solver.is_paused(s), solver.review, trip, s)
     turns = 2 * max_steps + 16  # a probe may follow each step
-    return task.report(loops.while_loop(lambda s: ~solver.is_finished(s), turn, task.begin(x0, True), turns))
+    return task.report(loops.while_loop(lambda s: ~solver.is_finished(s), turn, task.begin(x0), turns))

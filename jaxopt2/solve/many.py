@@ -1,5 +1,6 @@
 """Many solves in one call."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,12 +13,11 @@ from jaxopt2.core.node import static
 from jaxopt2.core.rule import Optimizer
 from jaxopt2.core.tracing import is_tracing
 from jaxopt2.core.tree import Array, PyTree
-from jaxopt2.descent.loop import Solve, Solver, alternate
+from jaxopt2.descent.loop import Solve, alternate
+from jaxopt2.descent.stepper import Mode
 from jaxopt2.solve import derivatives, single
 from jaxopt2.solve.result import Result
 from jaxopt2.solve.task import Task
-
-SMALLEST_TILE = 8  # fewer solves gain nothing from vectorising, and would wait for each other
 
 
 class Lane(NamedTuple):
@@ -41,23 +41,10 @@ class Solves(parallel.Kernel):
         return self.over_lanes(begin, lanes.each, lanes.x0)
 
     def advance(self, lanes: Lane, state: tuple[Solve, Result], budget: Array) -> tuple[PyTree, Array]:
-        solver = lambda each: self.task.of_lane(each).solver()
         shared = self.task.solver()  # enough for what does not evaluate the function
         active = lambda lanes, s: shared.is_stepping(s, lanes[1]) | shared.is_paused(s)
-
-        def together(lanes: tuple[PyTree, Array], s: Solve, enough: Callable[[Array], Array]) -> Solve:
-            each, stop = lanes
-            trip = jax.vmap(
-                lambda each, s, stop: solver(each).trip(s, shared.is_stepping(s, stop), lockstep=True)
-            )
-            review = jax.vmap(lambda each, s: Solver.review(solver(each), s))
-            stepping, paused = (
-                lambda s: enough(shared.is_stepping(s, stop)),
-                lambda s: shared.is_paused(s).any(),
-            )
-            return alternate(stepping, lambda s: trip(each, s, stop), paused, lambda s: review(each, s), s)
-
-        alone = lambda lane, s: solver(lane[0]).advance(s, lane[1] - s.steps)
+        together = functools.partial(_together, self.task)
+        alone = functools.partial(_alone, self.task)
         stop = shared.budget_end(state[0], budget)
         solves = parallel.drain(active, together, alone, (lanes.each, stop), state[0], self.tile)
         return (solves, self.over_lanes(Task.report, lanes.each, solves)), jnp.sum(
@@ -75,6 +62,25 @@ class Solves(parallel.Kernel):
         return loops.differentiated_as(lambda inputs: Solves.finish(*inputs)[1], differentiable)(
             (self, lanes)
         )
+
+
+def _together(task: Task, lanes: tuple[PyTree, Array], s: Solve, real: Array, floor: Array) -> Solve:
+    """One evaluation per trip, so that no solve waits for another's line search."""
+    (each, stop), shared = lanes, task.solver()
+    trip = jax.vmap(lambda each, s, on: task.of_lane(each).solver().trip(s, on, lockstep=True))
+    review = jax.vmap(lambda each, s: task.of_lane(each).solver().review(s))
+    return alternate(
+        lambda s: jnp.sum(shared.is_stepping(s, stop) & real) > floor,
+        lambda s: trip(each, s, shared.is_stepping(s, stop)),
+        lambda s: jnp.any(shared.is_paused(s)),
+        lambda s: review(each, s),
+        s,
+    )
+
+
+def _alone(task: Task, lane: tuple[PyTree, Array], s: Solve) -> Solve:
+    each, stop = lane
+    return task.of_lane(each).solver().advance(s, stop - s.steps)
 
 
 def minimize_many(
@@ -105,7 +111,7 @@ def minimize_many(
     count = len(jax.tree.leaves(lanes)[0])
     like = tree.element_like(lanes)
     task = Task.of(fun, like.x0, like.each, method, **options)
-    footprint = tree.nbytes(_begin.eval_shape(task, like.x0)) + task.cost.function.code.widest
+    footprint = tree.size(_begin.eval_shape(task, like.x0)) + task.cost.function.code.widest
     task = task.of_lane(None)
     if history or callback is not None or (derivative == "unrolled" and is_tracing()):
         run, max_steps = single.traceable(callback), int(task.max_steps)
@@ -116,10 +122,9 @@ def minimize_many(
             lambda x0, each: run(task.of_lane(each), x0, max_steps, history, callback, derivative)
         )(*lanes)
 
-    plan = parallel.plan(count, footprint)
-    kernel = Solves(task, plan.tile if plan.tile >= SMALLEST_TILE else 1)
-    whole = plan._replace(tile=plan.bundle)  # the kernel fills its own tiles
-    result = parallel.run(kernel, lanes, whole, work=plan.bundle, progress=progress, label="minimize_many")
+    plan, tile = parallel.plan_uneven(count, footprint, task.work())
+    kernel = Solves(task.replace(mode=Mode.BATCHED if tile > 1 else Mode.SINGLE), tile)
+    result = parallel.run(kernel, lanes, plan, work=plan.bundle, progress=progress, label="minimize_many")
     return jax.device_put(result)
 
 

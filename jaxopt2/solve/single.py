@@ -1,6 +1,5 @@
 """Run one solve: eagerly in short compiled calls, or inline when the caller is tracing."""
 
-import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +17,8 @@ from jaxopt2.solve import derivatives
 from jaxopt2.solve.result import History, Result
 from jaxopt2.solve.task import Task
 
+FIRST_CALL_WORK = 3e9  # about a second
+
 Callback = Callable[[Result], Any]
 
 
@@ -26,34 +27,59 @@ def _advance(task: Task, state: Solve, budget: Array) -> tuple[Solve, Result]:
     return state, task.report(state)
 
 
+def _first(task: Task, x0: PyTree, budget: Array) -> tuple[Solve, Result]:
+    return _advance(task, task.begin(x0), budget)
+
+
 def _stopped(task: Task, state: Solve) -> Result:
     return task.report(state._replace(status=jnp.int32(Status.STOPPED)))
 
 
+def _call(function: Callable[..., Any], *args: PyTree, donate: Any = ()) -> Any:
+    return parallel.compiled(function, *args, options=parallel.single_options(), donate=donate)(*args)
+
+
 def eager(task: Task, x0: PyTree, history: bool, callback: Callback | None, progress: bool | None) -> Result:
-    if task.cost.function.code.widest > 1024:  # send large constants once, not with every call
+    stepwise, pacer = history or callback is not None, parallel.Pacer()
+    if stepwise:
         task = jax.device_put(task)
-    compile = functools.partial(parallel.compiled, options=parallel.single_options())
-    state = compile(Task.begin, task, x0)(task, x0)
-    advance = compile(_advance, task, state, np.int32(0), donate=1)
-    entry = compile(Task.entry, task, state) if history else None
-    entries, steps = [jax.device_get(entry(task, state))] if entry else [], 0
+        state, result = _call(Task.begin, task, x0), None
+    else:  # most solves end within their first call, and so need one program only
+        pacer.budget = max(int(FIRST_CALL_WORK / task.work()), 1)
+        state, result = _call(_first, task, x0, np.int32(pacer.budget))
+        if not _is_running(result):
+            return result
+        task = jax.device_put(task)
+    entries, steps = [jax.device_get(_call(Task.entry, task, state))] if history else [], 0
+    advance = parallel.compiled(
+        _advance, task, state, np.int32(0), options=parallel.single_options(), donate=1
+    )
     with parallel.Progress(progress, "minimize", None, " steps") as bar:
-        while True:
-            budget, began = 1 if history or callback else advance.pacer.budget, time.perf_counter()
-            state, result = advance(task, state, np.int32(budget))
-            running = int(np.asarray(result.status)) == Status.RUNNING
+        while result is None or _is_running(result):
+            began = time.perf_counter()
+            state, result = advance(task, state, np.int32(pacer.budget))
             before, steps = steps, int(np.asarray(result.steps))
-            if running:
-                advance.pacer.observe(budget, time.perf_counter() - began)
+            if not stepwise:
+                pacer.observe(pacer.budget, time.perf_counter() - began)
             bar.update(steps)
-            if entry and steps > before:
-                entries.append(jax.device_get(entry(task, state)))
-            if callback and steps > before and _asks_to_stop(callback, result) and running:
-                result, running = compile(_stopped, task, state)(task, state), False
-            if not running:
-                path = jax.device_put(jax.tree.map(lambda *a: np.stack(a), *entries)) if entries else None
-                return result.replace(history=path)
+            if history and steps > before:
+                entries.append(jax.device_get(_call(Task.entry, task, state)))
+            if (
+                callback is not None
+                and steps > before
+                and _asks_to_stop(callback, result)
+                and _is_running(result)
+            ):
+                result = _call(_stopped, task, state)
+    return (
+        result.replace(history=jax.device_put(jax.tree.map(lambda *a: np.stack(a), *entries)))
+        if history
+        else result
+    )
+
+
+def _is_running(result: Result) -> bool:
+    return int(np.asarray(result.status)) == Status.RUNNING
 
 
 def _asks_to_stop(callback: Callback, result: Result) -> bool:
@@ -94,7 +120,7 @@ def inline(
     def finish(task: Task, x0: PyTree) -> tuple[Solve, History | None]:
         if history or callback:
             return watched(task, task.begin(x0), max_steps + 1 if history else None, callback)
-        return _finish(task, x0), None
+        return task.solver().advance(task.begin(x0), task.max_steps), None
 
     def plain(inputs: tuple[Task, PyTree]) -> Result:
         state, path = finish(*inputs)
@@ -118,7 +144,3 @@ _cached_inline = jax.jit(inline, static_argnums=(2, 3, 4, 5))
 def traceable(callback: Callback | None) -> Callable[..., Result]:
     """`inline`, jitted where possible so that a repeated `grad` or `vmap` outside `jit` compiles once."""
     return _cached_inline if callback is None else inline
-
-
-def _finish(task: Task, x0: PyTree) -> Solve:
-    return task.solver().advance(task.begin(x0), task.max_steps)

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
@@ -17,7 +16,7 @@ from jaxopt2.core.rule import as_rule
 from jaxopt2.core.tracing import Traced, foreign, trace
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.descent.loop import Solve, Solver
-from jaxopt2.descent.stepper import Solvable, Updates
+from jaxopt2.descent.stepper import Mode, Solvable, Updates
 from jaxopt2.descent.stopping import Stopping
 from jaxopt2.optimizers.bfgs import bfgs
 from jaxopt2.optimizers.lbfgs import lbfgs
@@ -25,7 +24,7 @@ from jaxopt2.optimizers.lbfgsb import lbfgsb
 from jaxopt2.solve.result import History, Result
 
 DEFAULT_MAX_STEPS = 10_000
-DENSE_UP_TO = 100  # variables, for the default method
+DENSE_UP_TO = 32  # variables, for the default method
 
 
 class Cost(Node):
@@ -54,6 +53,7 @@ class Task(Node):
     max_steps: Array
     norm: float = static()
     layout: Layout = static()
+    mode: Mode = static(default=Mode.SINGLE)
 
     @classmethod
     def of(
@@ -89,18 +89,28 @@ class Task(Node):
             layout,
         )
 
+    def work(self) -> float:
+        """Roughly the operations of one iteration."""
+        n = self.layout.size
+        return (4 * self.cost.function.code.work + 50 * n + 1000) * (
+            1 if isinstance(self.method, Frozen) else self.method.effort(n)
+        )
+
     def of_lane(self, each: PyTree) -> "Task":
         return self.replace(cost=self.cost.replace(each=each))
 
-    def solver(self, reversible: bool = False) -> Solver:
-        method, objective = self.method, Objective(self.cost, self.layout)
-        stepper = Updates(method) if isinstance(method, Frozen) else method.stepper(self.layout, reversible)
+    def solver(self) -> Solver:
         value = jax.tree.leaves(self.cost.function.code.output)[0]
-        eps = max(self.layout.eps, float(jnp.finfo(value.dtype).eps))
-        return Solver(objective, stepper, Stopping(self.tol, self.norm, eps), self.max_steps)
+        method, objective = self.method, Objective(self.cost, self.layout, value.dtype)
+        stepper = (
+            Updates(self.mode, method)
+            if isinstance(method, Frozen)
+            else method.stepper(self.layout, self.mode)
+        )
+        return Solver(objective, stepper, Stopping(self.tol, self.norm, objective.eps), self.max_steps)
 
-    def begin(self, x0: PyTree, reversible: bool = False) -> Solve:
-        state = self.solver(reversible).init(self.layout.ravel(x0))
+    def begin(self, x0: PyTree) -> Solve:
+        state = self.solver().init(self.layout.ravel(x0))
         parallel.require_memory(tree.nbytes(state), "the method's state", "use jo.lbfgs() or jo.newton_cg()")
         return state
 
