@@ -23,6 +23,12 @@ FACTORIES = {
     "adam": (jo.adam, 0.1),
     "adaptive": (lambda rate: jo.adaptive(rate, 0.5, 0.5), 0.5),
     "averaged": (lambda rate: jo.averaged(jo.sgd(rate), start=100), 0.1),
+    "gradient_descent": (lambda c2: jo.gradient_descent(line_search=jo.line_search.wolfe(c2=c2)), 0.9),
+    "newton": (lambda step: jo.newton(line_search=jo.line_search.fixed(step)), 1.0),
+    "newton_cg": (lambda step: jo.newton_cg(line_search=jo.line_search.halving(step)), 1.0),
+    "bfgs": (lambda c2: jo.bfgs(line_search=jo.line_search.wolfe(c2=c2), value_fn=bowl), 0.9),
+    "lbfgs": (lambda c2: jo.lbfgs(line_search=jo.line_search.wolfe(c2=c2)), 0.9),
+    "lbfgsb": (lambda upper: jo.lbfgsb(-5, upper), 6.0),
 }
 every_optimizer = pytest.mark.parametrize(("factory", "setting"), FACTORIES.values(), ids=FACTORIES)
 

@@ -34,6 +34,7 @@ class Pulse(NamedTuple):
 class Watch(NamedTuple):
     x0: Array
     value0: Array
+    size0: Array  # the largest entry of x0
     restart_x: Array
     restart_value: Array
     restarts: Array
@@ -73,7 +74,8 @@ class Stopping(Node):
     def scale(self, watch: Watch, x: Array, level: Array = 0) -> Array:
         """The size of each entry. One near zero is given a floor, which fruitless restarts raise."""
         x0 = jnp.abs(watch.x0)
-        floor = self.eps ** (1 / 3) * jnp.where(x0 > 0, jnp.minimum(x0, 1), 1)
+        size = jnp.where(x0 > 0, x0, jnp.maximum(largest(x), watch.size0))
+        floor = self.eps ** (1 / 3) * jnp.where(size > 0, jnp.minimum(size, 1), 1)
         raised = jnp.where(level >= RESTARTS, jnp.maximum(1, self.eps ** (1 / 3) * x0), self.eps ** (1 / 6))
         return jnp.maximum(jnp.abs(x), jnp.where(level >= RESTARTS - 1, raised, floor))
 
@@ -82,6 +84,7 @@ class Stopping(Node):
         origin = point.x, point.value
         watch = Watch(
             *origin,
+            largest(point.x),
             *origin,
             jnp.int32(0),
             jnp.zeros_like(point.x),
@@ -112,8 +115,10 @@ class Stopping(Node):
             paused = stuck = failed | (idle >= PATIENCE)
             if self.tol is None:
                 paused |= tiny & (_mean_product(residual, watch.leeway) <= self.tight / 2)
-            far = largest(new.x) > max(self.eps**-2, 1e13) * (1 + largest(watch.x0))
-            runaway = far & (new.value < watch.value0) | (
+            far = largest(new.x) > max(self.eps**-2, 1e13) * (1 + watch.size0)
+            # On an asymptote the gradient fades until it underflows, while x keeps moving.
+            faded = ~tiny & (norm == 0) & (largest(old.grad) < jnp.finfo(norm.dtype).tiny / self.eps)
+            runaway = (far | faded) & (new.value < watch.value0) | (
                 new.value < -(1 - self.eps**0.25) * jnp.finfo(new.value.dtype).max
             )
             return Pulse(
@@ -155,7 +160,7 @@ class Stopping(Node):
         passes = error <= jnp.where(watch.pulse.stuck & (level > 0), self.eps**0.5, self.tight)
 
         # Far along an endless valley, x is so large that any gradient passes. The slope back home does not.
-        journey, home = point.x - watch.x0, 1 + largest(watch.x0)
+        journey, home = point.x - watch.x0, 1 + watch.size0
         sloping = jnp.sum(jnp.abs(residual * journey)) > 0.01 * jnp.abs(watch.value0 - point.value)
         runaway = sloping & (largest(journey) > 100 * home)
         step = jnp.where(residual == point.grad, probe.x - point.x, 0)
