@@ -64,7 +64,7 @@ def bounded():
         "vs faster",
     )
     box = dict(lower=-0.5, upper=0.7, tol=TOL)
-    for make, n, count in [(rosenbrock, 2, 2048), (logistic, 5, 1024), (denoise, 20, 512)]:
+    for make, n, count in [(rosenbrock, 2, 512), (logistic, 5, 512), (denoise, 20, 256)]:
         fun, x0 = make(n)[0], jnp.clip(starts(count, n) / 3, -0.5, 0.7)
         one = peers.scipy_lbfgsb(fun, **box)
         calls = {

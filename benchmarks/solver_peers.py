@@ -39,7 +39,7 @@ def optimistix_bfgs(fun, x0, tol):
 
 def jaxopt_lbfgsb(fun, x0, tol, lower, upper):
     bounds = jnp.full_like(x0, lower), jnp.full_like(x0, upper)
-    return jaxopt.LBFGSB(fun, tol=tol, maxiter=2000, implicit_diff=False).run(x0, bounds).params
+    return jaxopt.LBFGSB(fun, tol=tol, maxiter=200, implicit_diff=False).run(x0, bounds).params
 
 
 def scipy_lbfgsb(fun, tol, lower=None, upper=None):

@@ -1,6 +1,6 @@
 """Differentiable optimisers on JAX, and thousands of runs of them at once."""
 
-from jaxopt2 import plot, problems, sampling, schedules
+from jaxopt2 import distances, plot, problems, prox, sampling, schedules
 from jaxopt2.core.rule import iterate
 from jaxopt2.core.status import Status
 from jaxopt2.descent import line_search
@@ -26,7 +26,12 @@ from jaxopt2.optimizers.lbfgs import lbfgs
 from jaxopt2.optimizers.lbfgsb import lbfgsb
 from jaxopt2.optimizers.newton import newton
 from jaxopt2.optimizers.newton_cg import newton_cg
+from jaxopt2.optimizers.proximal_gradient import proximal_gradient
+from jaxopt2.optimizers.proximal_point import implicit_sgd, proximal_point
+from jaxopt2.optimizers.svrg import svrg
 from jaxopt2.problems import FiniteSum, Stream
+from jaxopt2.solve import scalar
+from jaxopt2.solve.flow import gradient_flow
 from jaxopt2.solve.many import minimize_many
 from jaxopt2.solve.minimize import maximize, minimize
 from jaxopt2.solve.result import Result
@@ -46,8 +51,11 @@ __all__ = [
     "adaptive",
     "averaged",
     "bfgs",
+    "distances",
     "gradient_descent",
+    "gradient_flow",
     "heavy_ball",
+    "implicit_sgd",
     "iterate",
     "lbfgs",
     "lbfgsb",
@@ -61,11 +69,16 @@ __all__ = [
     "newton_cg",
     "plot",
     "problems",
+    "prox",
+    "proximal_gradient",
+    "proximal_point",
     "rmsprop",
     "sampling",
+    "scalar",
     "schedules",
     "sgd",
     "simulate",
+    "svrg",
     "sweep",
     "tune",
 ]

@@ -29,6 +29,14 @@ FACTORIES = {
     "bfgs": (lambda c2: jo.bfgs(line_search=jo.line_search.wolfe(c2=c2), value_fn=bowl), 0.9),
     "lbfgs": (lambda c2: jo.lbfgs(line_search=jo.line_search.wolfe(c2=c2)), 0.9),
     "lbfgsb": (lambda upper: jo.lbfgsb(-5, upper), 6.0),
+    "proximal_gradient": (lambda upper: jo.proximal_gradient(jo.prox.box(-5, upper)), 6.0),
+    "proximal_gradient, fixed": (
+        lambda rate: jo.proximal_gradient(jo.prox.l1(1e-3), False, learning_rate=rate),
+        0.1,
+    ),
+    "proximal_point": (jo.proximal_point, 1.0),
+    "implicit_sgd": (jo.implicit_sgd, 1.0),
+    "svrg": (lambda rate: jo.svrg(jo.FiniteSum(lambda p, _: bowl(p), [0.0]), rate), 0.1),
 }
 every_optimizer = pytest.mark.parametrize(("factory", "setting"), FACTORIES.values(), ids=FACTORIES)
 

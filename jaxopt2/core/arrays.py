@@ -145,7 +145,7 @@ def stack_lists(value: PyTree) -> PyTree:
     )
 
 
-def as_arguments(args: tuple[Any, ...]) -> tuple[Any, ...]:
+def as_arguments(args: Any) -> tuple[Any, ...]:
     """Extra arguments of a user's function. Frames and lists become arrays, and so do floats, so that a
     new value does not recompile. Ints, strings and the rest stay as they are."""
 
@@ -156,4 +156,4 @@ def as_arguments(args: tuple[Any, ...]) -> tuple[Any, ...]:
         is_frame = hasattr(leaf, "__array__") and not isinstance(leaf, np.ndarray | np.generic | jax.Array)
         return _on_host("args", leaf) if is_frame or _is_number_list(leaf) else leaf
 
-    return jax.tree.map(convert, args, is_leaf=_is_number_list)
+    return jax.tree.map(convert, args if isinstance(args, tuple) else (args,), is_leaf=_is_number_list)

@@ -36,7 +36,7 @@ class Box(Node):
             given = [bound for bound in bounds if bound is not None]
             if len(given) < 2:
                 return given[0] if given else None
-            leaves = map(tighter, *(_per_leaf(name, bound, params) for bound in given))
+            leaves = map(tighter, *(per_leaf(name, bound, params) for bound in given))
             return jax.tree.unflatten(jax.tree.structure(params), list(leaves))
 
         return Box(
@@ -46,7 +46,7 @@ class Box(Node):
 
     def check(self, params: PyTree) -> None:
         """Raise unless the bounds fit `params` and are in order."""
-        sides = _per_leaf("lower", self.lower, params), _per_leaf("upper", self.upper, params)
+        sides = per_leaf("lower", self.lower, params), per_leaf("upper", self.upper, params)
         for low, high in [] if is_traced(self) else zip(*sides):
             low, high = (np.ravel(a) for a in np.broadcast_arrays(np.asarray(low), np.asarray(high)))
             arrays.require("lower", low, lambda a, high=high: a <= high, "at most upper")
@@ -55,7 +55,7 @@ class Box(Node):
         like = layout.unravel(jnp.zeros(layout.size))
 
         def side(name: str, bound: PyTree, inward: float | None) -> Array:
-            parts = zip(_per_leaf(name, bound, like), jax.tree.leaves(like))
+            parts = zip(per_leaf(name, bound, like), jax.tree.leaves(like))
             return layout.ravel([jnp.broadcast_to(_rounded(b, x.dtype, inward), x.shape) for b, x in parts])
 
         lower, upper = side("lower", self.lower, np.inf), side("upper", self.upper, -np.inf)
@@ -101,9 +101,9 @@ def _side(name: str, bound: Any, impossible: float) -> PyTree:
     return bound
 
 
-def _per_leaf(name: str, bound: PyTree, params: PyTree) -> list[Array]:
+def per_leaf(name: str, bound: PyTree, params: PyTree, missing: float | None = None) -> list[Array]:
     """One array per leaf of `params`. A scalar or None stands for all the leaves below its place."""
-    unbounded = np.array(-np.inf if name == "lower" else np.inf, np.float32)
+    unbounded = np.array({"lower": -np.inf, "upper": np.inf}.get(name, missing), np.float32)
     spread = lambda b, part: [unbounded if b is None else b] * len(jax.tree.leaves(part))
     try:
         leaves = jax.tree.leaves(jax.tree.map(spread, bound, params, is_leaf=lambda b: b is None))

@@ -12,6 +12,9 @@ class Status(enum.IntEnum):
     NON_FINITE = 3
     UNBOUNDED = 4
     STOPPED = 5
+    INNER_UNBOUNDED = 6
+    BAD_BRACKET = 7
+    NOT_A_MINIMUM = 8
     RUNNING = -1
 
     @property
@@ -35,5 +38,8 @@ MESSAGES = {
         "bounds or a penalty."
     ),
     Status.STOPPED: "The callback stopped the solve.",
+    Status.INNER_UNBOUNDED: "The proximal step has no minimum, as the function is too concave. Lower the rate.",
+    Status.BAD_BRACKET: "The derivative does not go from negative to positive across the interval. Move its ends.",
+    Status.NOT_A_MINIMUM: "The point is stationary, but a maximum or an inflection. Start elsewhere, or bisect.",
     Status.RUNNING: "Still running.",
 }

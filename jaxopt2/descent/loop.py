@@ -35,7 +35,7 @@ class Solver(Node):
     def first_point(self, x0: Array) -> tuple[Point, Array]:
         box = self.stepper.bounds()
         if box is None:
-            return self.stepper.evaluate(self.objective, x0), jnp.int32(1)
+            return self.stepper.evaluate(self.objective, self.stepper.feasible(x0)), jnp.int32(1)
         # If the function is not finite on the bounds themselves, start just inside them.
         x = box.project(x0)
         margin = 1e-3 * jnp.minimum(box.upper - box.lower, 1 + jnp.abs(x))
@@ -75,7 +75,9 @@ class Solver(Node):
             *jax.lax.stop_gradient((s.watch, s.point, point, residual)), move.failed, due
         )
         met = self.stopping.is_met(residual, self.stepper.sees_saddle(move.state))
-        status = jnp.where(met, Status.CONVERGED, jnp.where(runaway, Status.UNBOUNDED, Status.RUNNING))
+        status = jnp.where(
+            met, Status.CONVERGED, jnp.where(runaway, Status.UNBOUNDED, self.stepper.fault(move.state))
+        )
         if not self.stepper.stays_finite:
             status = jnp.where(point.is_finite, status, Status.NON_FINITE)
         if lockstep:
@@ -101,7 +103,9 @@ class Solver(Node):
 
     def review(self, s: Solve) -> Solve:
         stepper, active = self.stepper, self.is_paused(s)
-        probe = stepper.evaluate(self.objective, self.stopping.probe(s.watch, s.point, stepper.bounds()))
+        probe = stepper.evaluate(
+            self.objective, stepper.feasible(self.stopping.probe(s.watch, s.point, stepper.bounds()))
+        )
         residual = stepper.residual(s.point, s.method)
         found = self.stopping.review(s.watch, s.point, residual, probe, stepper.sees_saddle(s.method))
         found = jax.lax.stop_gradient(found)

@@ -230,8 +230,7 @@ class LineSearchMethod(Solvable):
         **_: Any,
     ) -> tuple[PyTree, LineSearchState]:
         need_params(params, "a line-search method")
-        if (function := self.value_fn if value_fn is None else value_fn) is None:
-            raise ValueError("a line-search method needs value_fn: give it to update or to the factory")
+        function = self.value_fn if value_fn is None else value_fn
         return run_update(_update, self.replace(value_fn=None), function, grads, state, params, value)
 
 
@@ -239,6 +238,8 @@ def run_update(
     update: Any, rule: Any, function: Any, grads: PyTree, state: PyTree, params: PyTree, value: Any
 ) -> Any:
     """Call a jitted `update` with the objective traced, so that an eager loop compiles just once."""
+    if function is None:
+        raise ValueError("this method needs value_fn: give it to update or to the factory")
     traced = trace(function, params, differentiated=True)
     checks.real_scalar_output("value_fn", traced.code.output)
     if holds_foreign_code(rule):

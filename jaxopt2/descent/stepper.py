@@ -13,6 +13,7 @@ from jaxopt2.core.flat import Layout, Objective, Point
 from jaxopt2.core.frozen import Frozen
 from jaxopt2.core.node import Node, static
 from jaxopt2.core.rule import Rule, iterate
+from jaxopt2.core.status import Status
 from jaxopt2.core.tree import Array, PyTree
 
 
@@ -63,6 +64,14 @@ class Stepper(Node):
     def bounds(self) -> Box | None:
         return None
 
+    def feasible(self, x: Array) -> Array:
+        """A point near x that meets the constraints other than `bounds`."""
+        return x
+
+    def fault(self, state: PyTree) -> Array:
+        """The status with which the method has given up, else `RUNNING`."""
+        return Status.RUNNING
+
     def evaluate(self, objective: Objective, x: Array) -> Point:
         return objective.at(x)
 
@@ -100,7 +109,9 @@ class Solvable(Rule):
     @staticmethod
     def refuse(box: Box | None) -> None:
         if box is not None:
-            raise ValueError("this method cannot honour lower and upper: use method=None or jo.lbfgsb()")
+            raise ValueError(
+                "this method cannot honour lower and upper: use method=None, jo.lbfgsb() or jo.prox.box"
+            )
 
 
 class UpdateState(NamedTuple):

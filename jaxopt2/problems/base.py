@@ -35,6 +35,15 @@ class Batch(Node):
         losses = jax.vmap(lambda *row: self.loss(params, *row))(*inputs)
         return jnp.mean(losses if self.weights is None else self.weights * losses)
 
+    @property
+    def has_prox(self) -> bool:
+        return hasattr(self.loss, "prox") and len(jax.tree.leaves(self.rows)[0]) == 1
+
+    def prox(self, params: PyTree, rate: Array) -> PyTree:
+        """The proximal step, where the loss of a single row knows its own."""
+        weight = 1 if self.weights is None else self.weights[0]
+        return self.loss.prox(params, jax.tree.map(lambda a: a[0], self.rows), weight * rate)
+
 
 class Ticket(NamedTuple):
     """What is drawn ahead of a step: row numbers or the rows themselves, and keys for the loss."""

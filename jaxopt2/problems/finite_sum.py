@@ -16,6 +16,8 @@ from jaxopt2.sampling.bits import U32, as_key, as_words, threefry
 from jaxopt2.sampling.draws import Draws
 from jaxopt2.sampling.schemes import Scheme, as_scheme, gather
 
+CHUNK_ROWS = 1024
+
 
 class FiniteSum(Problem):
     """g(params) = Σ w_i g_i / Σ w_i, where g_i is `loss(params, row i of data)`.
@@ -55,6 +57,19 @@ class FiniteSum(Problem):
         """The mean loss. A stochastic loss gets one key per row, derived from `key`."""
         keys = as_key(threefry(as_words(key), jnp.arange(self.n), U32(0))) if self.stochastic else None
         return Batch(self.loss, self.data, self.normalised().weights, keys)(arrays.stack_lists(params))
+
+    def gradient(self, params: PyTree) -> PyTree:
+        """∇g, a chunk of rows at a time, so that many runs can take it at once."""
+        columns, whole = (self.data, self.normalised().weights), self.n - self.n % CHUNK_ROWS
+        share = lambda rows, count: tree.scale(count / self.n, jax.grad(Batch(self.loss, *rows))(params))
+        total = tree.zeros_like(params)
+        if whole < self.n:
+            total = share(jax.tree.map(lambda a: a[whole:], columns), self.n - whole)
+        chunk = lambda i: jax.tree.map(
+            lambda a: jax.lax.dynamic_slice_in_dim(a, i * CHUNK_ROWS, CHUNK_ROWS), columns
+        )
+        add_chunk = lambda i, total: tree.add(total, share(chunk(i), CHUNK_ROWS))
+        return jax.lax.fori_loop(0, whole // CHUNK_ROWS, add_chunk, total) if whole else total
 
     def normalised(self) -> Self:
         """The same problem with weights of mean 1."""

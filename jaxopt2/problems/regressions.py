@@ -28,11 +28,46 @@ class LinearLoss(Node):
         loss = self.of_prediction(sum(offset, x @ b), y)
         return loss if self.l2 is None else loss + self.l2 / 2 * jnp.sum(b * b)
 
+    def prox(self, params: Array, row: tuple[Array, ...], rate: Array) -> Array:
+        """Solve b⁺ = b − rate·∇g_i(b⁺). The step is along x, so only z⁺ = z − k·ℓ′(z⁺) is unknown."""
+        x, y, *offset = row
+        shrink = 1 if self.l2 is None else 1 / (1 + rate * self.l2)
+        start, k = sum(offset, shrink * (x @ params)), shrink * rate * (x @ x)
+        z = self.implicit_prediction(*jax.lax.stop_gradient((start, y, k)))
+        slope, curvature = self.derivatives(z, y)
+        # One more Newton step carries the derivatives, and is accurate for k both small and large.
+        return shrink * (params - rate * (slope + curvature * (start - z)) / (1 + k * curvature) * x)
+
+    def derivatives(self, z: Array, y: Array) -> tuple[Array, Array]:
+        return jax.jvp(jax.grad(lambda z: self.of_prediction(z, y)), (z,), (jnp.ones_like(z),))
+
+    def implicit_prediction(self, start: Array, y: Array, k: Array) -> Array:
+        """Newton's method, which bisects (on a log scale when far out) unless its steps are shrinking fast."""
+        info = jnp.finfo(start.dtype)
+        explicit = jnp.nan_to_num(start - k * self.derivatives(start, y)[0]).clip(-info.max / 8, info.max / 8)
+
+        def refine(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            z, low, high, last, turns = carry
+            slope, curvature = self.derivatives(z, y)
+            excess = z - start + k * slope
+            low, high = jnp.where(excess < 0, z, low), jnp.where(excess > 0, z, high)
+            newton = z - excess / (1 + k * curvature)
+            trusted = (low <= newton) & (newton <= high) & (2 * jnp.abs(newton - z) <= last)
+            new = jnp.where(trusted, newton, jnp.sinh((jnp.arcsinh(low) + jnp.arcsinh(high)) / 2))
+            return new, low, high, jnp.abs(new - z), turns + 1
+
+        unsettled = lambda c: (c[3] > info.eps**0.5 * (1 + jnp.abs(c[0]))) & (c[4] < 100)
+        ends = jnp.minimum(start, explicit), jnp.maximum(start, explicit)
+        return jax.lax.while_loop(unsettled, refine, (start, *ends, jnp.full_like(start, jnp.inf), 0))[0]
+
 
 class SquaredLoss(LinearLoss):
     @staticmethod
     def of_prediction(z: Array, y: Array) -> Array:
         return (z - y) ** 2
+
+    def implicit_prediction(self, start: Array, y: Array, k: Array) -> Array:
+        return y  # the last Newton step is exact from anywhere
 
 
 @jax.custom_jvp

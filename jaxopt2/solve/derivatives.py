@@ -3,12 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from jaxopt2.core import loops
+from jaxopt2.core import linear, loops
 from jaxopt2.core.status import Status
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.descent.loop import Solve
 from jaxopt2.descent.stepper import Mode
-from jaxopt2.solve import linear
 from jaxopt2.solve.result import Result
 from jaxopt2.solve.task import Task
 
@@ -22,11 +21,12 @@ def implicit(task: Task, state: Solve) -> Result:
     fixed = jax.lax.stop_gradient(solver)
     point, status = fixed.outcome(state)
     condition = solver.stepper.optimality(point, state.method)
-    gradient = jax.grad(solver.objective)
+    gradient = lambda x: solver.stepper.evaluate(solver.objective, x).grad
 
     def tangent_solve(jacobian: linear.Linear, b: Array) -> Array:
         def solvers() -> tuple[linear.Linear, linear.Linear]:
-            still, slope = fixed.stepper.optimality(point, state.method), jax.grad(fixed.objective)
+            still = fixed.stepper.optimality(point, state.method)
+            slope = lambda x: fixed.stepper.evaluate(fixed.objective, x).grad
             if len(b) <= MATRIX_UP_TO:
                 at_once = max(NUMBERS_AT_ONCE // max(task.cost.function.code.widest, 1), 1)
                 return linear.by_matrix(

@@ -131,7 +131,7 @@ class Task(Node):
 
 
 def _traced(fun: Any, x0: PyTree, each: PyTree, args: Any, has_aux: bool) -> Traced:
-    extra = arrays.as_arguments(args if isinstance(args, tuple) else (args,))
+    extra = arrays.as_arguments(args)
     call = lambda fun, x, each: fun(x, *extra) if each is None else fun(x, each, *extra)
     checks.function("fun", fun)
     with checks.evaluating("fun", x0):
