@@ -4,6 +4,7 @@ import matplotlib
 import numpy as np
 import optax
 import pytest
+from matplotlib import pyplot
 
 import jaxopt2 as jo
 
@@ -13,6 +14,12 @@ matplotlib.use("Agg")
 @pytest.fixture(autouse=True, scope="session")
 def names_for_docstring_examples(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, jo=jo, np=np, optax=optax)
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    pyplot.close("all")
 
 
 @pytest.fixture

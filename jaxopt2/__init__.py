@@ -1,6 +1,6 @@
 """Differentiable optimisers on JAX, and thousands of runs of them at once."""
 
-from jaxopt2 import distances, plot, problems, prox, sampling, schedules
+from jaxopt2 import distances, inference, plot, problems, prox, sampling, schedules, theory
 from jaxopt2.core.rule import iterate
 from jaxopt2.core.status import Status
 from jaxopt2.descent import line_search
@@ -56,6 +56,7 @@ __all__ = [
     "gradient_flow",
     "heavy_ball",
     "implicit_sgd",
+    "inference",
     "iterate",
     "lbfgs",
     "lbfgsb",
@@ -80,5 +81,6 @@ __all__ = [
     "simulate",
     "svrg",
     "sweep",
+    "theory",
     "tune",
 ]

@@ -115,7 +115,9 @@ class Simplex(Prox):
         levels = (jnp.cumsum(ranked) - self.total) / jnp.arange(1, len(v) + 1, dtype=v.dtype)
         kept = v > jnp.max(levels)
         return jnp.where(
-            kept, v - (jnp.sum(jnp.where(kept, v, 0)) - self.total) / jnp.sum(kept), 0 * v
+            kept,
+            v - (jnp.sum(jnp.where(kept, v, 0)) - self.total) / jnp.sum(kept),
+            jnp.where(jnp.isnan(v), v, 0),
         ).astype(v.dtype)
 
 

@@ -36,7 +36,7 @@ FACTORIES = {
     ),
     "proximal_point": (jo.proximal_point, 1.0),
     "implicit_sgd": (jo.implicit_sgd, 1.0),
-    "svrg": (lambda rate: jo.svrg(jo.FiniteSum(lambda p, _: bowl(p), [0.0]), rate), 0.1),
+    "svrg": (lambda rate: jo.svrg(jo.FiniteSum(bowl, [0.0]), rate), 0.1),
 }
 every_optimizer = pytest.mark.parametrize(("factory", "setting"), FACTORIES.values(), ids=FACTORIES)
 
@@ -45,7 +45,7 @@ def start(dtype=jnp.float32):
     return {"w": jnp.array([[2, -1], [0.5, 0]], dtype), "b": jnp.array(-1, dtype), "frozen": None}
 
 
-def bowl(params):
+def bowl(params, row=None):
     w, b = params["w"], params["b"]
     return jnp.sum((w - 1) ** 2) + (b - w[0, 0]) ** 2 / 2
 

@@ -70,7 +70,7 @@ def tune(
     start = np.array([_free(f"initial[{k!r}]", initial[k], *limits[k]) for k in initial])
     values = lambda free: {k: _limited(u, *limits[k]) for k, u in zip(limits, free)}
     make_optimizer(**initial)
-    quiet = options | dict(key=key, record=2)
+    quiet: dict[str, Any] = options | dict(key=key, record=2)
 
     def mean(free: Array) -> tuple[Array, Array]:
         runs = simulate(problem, make_optimizer(**values(free)), x0, **quiet)

@@ -1,5 +1,6 @@
 """matplotlib, imported only when a picture is drawn."""
 
+from collections.abc import Mapping
 from typing import Any
 
 
@@ -28,3 +29,13 @@ def legend(ax: Any, *drawn: Any) -> None:
         for text, handle in zip(box.get_texts(), handles):
             text.set_text(handle.get_label())
         box.entries = handles
+
+
+def labelled(items: Any) -> list[tuple[str | None, Any]]:
+    """(label, item) pairs from one item, a list of them, or a dict."""
+    if not isinstance(items, Mapping | list | tuple):
+        return [(None, items)]
+    if not items:
+        raise ValueError("there is nothing to plot")
+    pairs = items.items() if isinstance(items, Mapping) else ((f"#{i}", item) for i, item in enumerate(items))
+    return [(plain(label), item) for label, item in pairs]

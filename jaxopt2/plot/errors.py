@@ -1,6 +1,5 @@
 """Expected error against the step."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,14 +20,14 @@ def expected_error(ensembles: Any, ax: Any = None, *, metric: str = "error", lev
     >>> jo.plot.expected_error({"α = 0.01": runs}).get_yscale()
     'log'
     """
-    curves = [(label, item, _estimate(item, metric)) for label, item in _labelled(ensembles)]
+    curves = [(label, item, _estimate(item, metric)) for label, item in canvas.labelled(ensembles)]
     ax = canvas.axes(ax)
     named, means = [], []
     for label, item, estimate in curves:
         shown = estimate.steps > 0
         steps, (low, high) = estimate.steps[shown], estimate.interval(level)
         diverged = np.count_nonzero(item.diverged) if isinstance(item, Ensemble) else 0
-        notes = [canvas.plain(label)] if label is not None else []
+        notes = [label] if label is not None else []
         notes += [f"({diverged:,} of {estimate.runs:,} runs diverged)"] if diverged else []
         means.append(_drawable(estimate.mean[shown]))
         (line,) = ax.plot(
@@ -48,16 +47,6 @@ def expected_error(ensembles: Any, ax: Any = None, *, metric: str = "error", lev
 def _drawable(values: np.ndarray) -> np.ndarray:
     """Leave a gap where a diverging mean would overflow the axis's own arithmetic."""
     return np.where(np.abs(values) < 1e100, values, np.nan)
-
-
-def _labelled(ensembles: Any) -> list[tuple[Any, Any]]:
-    if not isinstance(ensembles, Mapping | Sequence):
-        return [(None, ensembles)]
-    if not ensembles:
-        raise ValueError("ensembles is empty")
-    if isinstance(ensembles, Mapping):
-        return list(ensembles.items())
-    return [(f"ensemble {i}", item) for i, item in enumerate(ensembles)]
 
 
 def _estimate(item: Any, metric: str) -> Estimate:

@@ -67,7 +67,7 @@ def _solve(
     )
     if step is _bisect:  # an end where h is 0 may be a maximum, so it counts as lying on its own side
         first = start._replace(slope=jnp.where(start.slope == 0, jnp.sign(x - other) * jnp.inf, start.slope))
-    path = jnp.full(max_steps + 2, jnp.nan, x.dtype) if history else None
+    path: Any = jnp.full(max_steps + 2, jnp.nan, x.dtype) if history else None
     offset = int(step is _secant)  # its history begins with both starts
     path = path if path is None else path.at[0].set(other).at[offset].set(x)
 

@@ -1,0 +1,74 @@
+"""The bootstrap."""
+
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxopt2.core import checks
+from jaxopt2.core.tree import PyTree
+from jaxopt2.optimizers.newton import newton
+from jaxopt2.problems.local import Local
+from jaxopt2.sampling.bits import as_words
+from jaxopt2.solve.many import minimize_many
+
+WEIGHTS_AT_ONCE = 2**22
+
+
+class Bootstrap(NamedTuple):
+    samples: PyTree  # every replicate's fit, along a leading axis
+    stderr: PyTree  # over the fits that succeeded
+    failed: np.ndarray  # per replicate
+
+    def __repr__(self) -> str:
+        return f"Bootstrap of {len(self.failed):,} replicates, {self.failed.sum():,} failed\n  stderr: {self.stderr}"
+
+
+def bootstrap(
+    problem: Any, x_hat: PyTree, replicates: int, key: Any = 0, *, frequency: bool = False, **options: Any
+) -> Bootstrap:
+    """Refit on rows resampled with replacement, starting from `x_hat`. The options are `minimize_many`'s.
+
+    A resample is a vector of counts, made when its turn comes, so memory does not grow as replicates × rows.
+    With `frequency`, weights are counts of identical rows, each of which is resampled. A failed fit is
+    flagged in `.failed` and warned of; it stays in `.samples` but not in `.stderr`.
+
+    >>> problem = jo.problems.least_squares(np.ones((100, 1)), np.arange(100) % 2)
+    >>> round(float(jo.inference.bootstrap(problem, [0.5], 2000).stderr[0]), 2)
+    0.05
+    """
+    local, replicates = Local(problem, x_hat, "x_hat"), checks.count("replicates", replicates, minimum=2)
+    n, w, words = local.n, local.given_weights, [int(word) for word in as_words(key)]
+    options.setdefault(
+        "method", newton() if local.size <= 12 and not {"lower", "upper"} & set(options) else None
+    )
+
+    def resample(replicate: int) -> np.ndarray:
+        rng = np.random.default_rng([*words, replicate])
+        return (
+            rng.multinomial(round(w.sum()), w / w.sum())
+            if frequency
+            else w * np.bincount(rng.integers(n, size=n), minlength=n)
+        )
+
+    chunk = math.ceil(replicates / math.ceil(replicates * n / max(WEIGHTS_AT_ONCE, n)))
+    refit, start = (
+        lambda x, weights: problem.replace(weights=weights)(x),
+        jax.tree.map(lambda a: a[None], local.params),
+    )
+    parts = []
+    for first in range(0, replicates, chunk):
+        weights = np.array([resample(r) for r in range(first, first + chunk)], local.layout.dtype)
+        fits = minimize_many(refit, start, each=weights, **options)
+        parts.append(jax.device_get((fits.x, fits.status != 0)))
+    samples, failed = jax.tree.map(lambda *part: np.concatenate(part)[:replicates], *parts)
+    if failed.any():
+        warnings.warn(
+            f"{failed.sum()} of {replicates} bootstrap fits failed; stderr leaves them out", stacklevel=2
+        )
+    spread = lambda a: (
+        a[~failed].std(axis=0, ddof=1, dtype=float) if np.sum(~failed) > 1 else np.full(a.shape[1:], np.nan)
+    )
+    return Bootstrap(samples, jax.tree.map(spread, samples), failed)

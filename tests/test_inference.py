@@ -1,0 +1,94 @@
+import jax
+import numpy as np
+import pytest
+import statsmodels.api as sm
+
+import jaxopt2 as jo
+from jaxopt2 import inference
+from tests import references as ref
+
+pytestmark = pytest.mark.usefixtures("x64")
+MODELS = {
+    "longley": (jo.problems.least_squares, sm.families.Gaussian()),
+    "stackloss": (jo.problems.least_squares, sm.families.Gaussian()),
+    "spector": (jo.problems.logistic, sm.families.Binomial()),
+    "cpunish": (jo.problems.poisson, sm.families.Poisson()),
+    "randhie": (jo.problems.poisson, sm.families.Poisson()),
+}
+
+
+def load(name):
+    data = getattr(sm.datasets, name).load_pandas()
+    return sm.add_constant(data.exog), data.endog
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_fits_and_standard_errors_match_statsmodels(name):
+    (X, y), (make, family) = load(name), MODELS[name]
+    problem, model = make(X, y), sm.GLM(y, X, family)
+    fit = jo.minimize(problem, np.zeros(X.shape[1]))
+    assert fit.success
+    for kind, cov_type in (("fisher", "nonrobust"), ("sandwich", "HC0")):
+        linear = make is jo.problems.least_squares
+        expected = sm.OLS(y, X).fit(cov_type=cov_type) if linear else model.fit(cov_type=cov_type, tol=1e-13)
+        np.testing.assert_allclose(fit.x, expected.params, rtol=1e-5)
+        np.testing.assert_allclose(inference.standard_errors(problem, fit.x, kind), expected.bse, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("kind", "cov_type"), [("fisher", "nonrobust"), ("sandwich", "HC0")])
+def test_weights_as_precisions_and_as_frequencies(kind, cov_type):
+    X, y = map(np.asarray, load("stackloss"))
+    w = 1 + np.arange(len(y)) % 3
+    problem = jo.problems.least_squares(X, y, weights=w)
+    for frequency, model in ((False, sm.WLS(y, X, w)), (True, sm.OLS(y.repeat(w), X.repeat(w, axis=0)))):
+        expected = model.fit(cov_type=cov_type)
+        found = inference.covariance(problem, expected.params, kind, frequency=frequency)
+        np.testing.assert_allclose(found, expected.cov_params(), rtol=1e-8)
+
+
+def test_the_sandwich_of_the_logistic_example():
+    found = 10 * inference.covariance(jo.problems.logistic(ref.LOGISTIC_X, ref.LOGISTIC_Y), ref.LOGISTIC_STAR)
+    np.testing.assert_allclose(found, [[7.345425, -11.110039], [-11.110039, 40.700768]], rtol=1e-6)
+
+
+def test_a_singular_hessian_is_an_error():
+    with pytest.raises(ValueError, match="singular"):
+        inference.covariance(jo.problems.least_squares([[1, 3], [2, 6], [0.1, 0.3]], [1, 2, 3]), [1, 0])
+
+
+def test_monte_carlo_intervals_cover():
+    samples = jo.simulate(
+        ref.tiny(), jo.sgd(0.05), [0, 0], steps=10, runs=10**6, record=2, x_star=ref.TINY_STAR
+    )["error"].samples
+    low, high = jo.Estimate(samples.reshape(2000, 500, 2), (0, 10), run_axis=1).interval(0.95)
+    assert 0.93 < np.mean((low[:, 1] < 0.0885516992) & (high[:, 1] > 0.0885516992)) < 0.97
+
+
+def test_averaged_sgd_intervals_cover():
+    method = jo.averaged(jo.sgd(jo.schedules.power(0.3, 10, 0.6)), start=2000)
+    means = np.asarray(jo.simulate(ref.tiny(), method, [0, 0], steps=102_000, runs=2000).final)
+    low, high = inference.averaged_interval(ref.tiny(), means[0], 100_000)
+    covered = np.mean(abs(means - ref.TINY_STAR) < (high - low) / 2, axis=0)
+    assert np.all((covered > 0.93) & (covered < 0.97))
+
+
+def test_the_bootstrap_agrees_with_the_sandwich_however_it_is_chunked(monkeypatch):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1000, 3))
+    problem = jo.problems.logistic(X, X @ [1, -1, 0] + rng.logistic(size=1000) > 0)
+    x = jo.minimize(problem, np.zeros(3)).x
+    whole = inference.bootstrap(problem, x, 1000, key=jax.random.key(1))
+    assert not whole.failed.any()
+    np.testing.assert_allclose(whole.stderr, inference.standard_errors(problem, x), rtol=0.1)
+    monkeypatch.setattr("jaxopt2.inference.resampling.WEIGHTS_AT_ONCE", 7000)
+    np.testing.assert_allclose(
+        inference.bootstrap(problem, x, 20, key=1).samples, whole.samples[:20], atol=1e-9
+    )
+
+
+def test_resamples_without_a_minimum_are_reported():
+    problem = jo.problems.logistic(np.ones((4, 1)), [0, 1, 1, 1])
+    with pytest.warns(UserWarning, match="fits failed"):
+        found = inference.bootstrap(problem, [np.log(3)], 200)
+    np.testing.assert_array_equal(found.failed, abs(found.samples[:, 0]) > 2)
+    assert 0.2 < found.failed.mean() < 0.45
