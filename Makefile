@@ -17,7 +17,7 @@ lint: $(VENV)/dev.installed
 	$(BIN)/mypy
 
 benchmark: $(VENV)/peers.installed
-	$(BIN)/python -m benchmarks.simulate
+	for job in simulate minimize many methods; do $(BIN)/python -m benchmarks.$$job || exit 1; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

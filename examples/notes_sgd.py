@@ -45,7 +45,7 @@ for name, rate in {"Theorem 1": 0.02, "Theorem 3": jo.schedules.harmonic(1, 40)}
     print(f"{name} at step 100: {theory.gap_bound(known, rate, 100, gap):.6f}, exact {exact:.6f}")
 grid = {"learning_rate": np.geomspace(1e-3, 2, 23)}
 jo.plot.sweep(jo.sweep(line, jo.sgd, grid, start, steps=500, runs=500, x_star=best), axes[0, 1])
-axes[0, 1].set(title="A straight line through four points", ylim=(1e-4, 1e2))
+axes[0, 1].set_title("A straight line through four points")
 
 print("\nLogistic regression (Problem 1.3)")
 u = [0, 0, 0, 0.1, 0.1, 0.3, 0.3, 0.9, 0.9, 0.9]

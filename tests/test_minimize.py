@@ -301,3 +301,7 @@ def test_a_million_variables_take_linear_memory(method):
 def test_bad_input_is_named(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         jo.minimize(**dict(fun=rosenbrock, x0=START) | change)
+
+
+def test_swings_of_momentum_are_not_a_stall():
+    assert jo.minimize(ref.tiny(), np.zeros(2, np.float32), jo.adam(0.05)).success

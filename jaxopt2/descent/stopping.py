@@ -17,7 +17,6 @@ from jaxopt2.core.node import Node, static
 from jaxopt2.core.status import Status
 from jaxopt2.core.tree import Array
 
-PATIENCE = 5  # tiny steps without a new lowest value or gradient; a larger step counts a tenth
 RESTARTS = 3  # in a row without progress
 
 
@@ -54,6 +53,12 @@ class Stopping(Node):
     tol: Array | None
     norm: float = static()
     eps: float = static()
+    monotone: bool = static(default=True)
+
+    @property
+    def patience(self) -> int:
+        """Tiny steps without a new lowest value or gradient, before x counts as stuck. A larger one counts a tenth."""
+        return 5 if self.monotone else 100  # momentum swings past the best point for many steps
 
     @property
     def probe_size(self) -> float:
@@ -112,7 +117,7 @@ class Stopping(Node):
             )
             improved = (new.value < pulse.lowest_value) | (norm < pulse.lowest_norm)
             idle = jnp.where(improved, 0, pulse.idle + jnp.where(tiny, 1, 0.1))
-            paused = stuck = failed | (idle >= PATIENCE)
+            paused = stuck = failed | (idle >= self.patience)
             if self.tol is None:
                 paused |= tiny & (_mean_product(residual, watch.leeway) <= self.tight / 2)
             far = largest(new.x) > max(self.eps**-2, 1e13) * (1 + watch.size0)

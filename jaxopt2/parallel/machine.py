@@ -17,8 +17,6 @@ COMPILES_SMALL_LOOPS = jax.__version_info__ >= (0, 11)
 
 # Level 3 unrolls a row's short loop before it can be vectorised.
 CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 2}
-if not COMPILES_SMALL_LOOPS:  # there the older code generator compiles in half the time
-    CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 # With a tile on every core, XLA's own splitting of an operation only adds hand-overs.
 BUSY_CPU_OPTIONS = CPU_OPTIONS | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
@@ -31,12 +29,15 @@ class Plan(NamedTuple):
 
     @property
     def compiler_options(self) -> dict[str, Any]:
-        return BUSY_CPU_OPTIONS if self.threads > 1 else single_options()
+        if not on_cpu():
+            return {}
+        return BUSY_CPU_OPTIONS if self.threads > 1 else CPU_OPTIONS
 
 
 def single_options() -> dict[str, Any]:
-    """Compiler options for a program that has the machine to itself."""
-    return CPU_OPTIONS if on_cpu() else {}
+    """Compiler options for one solve. In jax 0.10 the older code generator compiles a third faster."""
+    older = {} if COMPILES_SMALL_LOOPS else {"xla_cpu_use_fusion_emitters": False}
+    return CPU_OPTIONS | older if on_cpu() else {}
 
 
 def on_cpu() -> bool:

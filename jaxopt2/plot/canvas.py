@@ -25,7 +25,9 @@ def legend(ax: Any, *drawn: Any) -> None:
     labelled = ax.get_legend_handles_labels()[0]
     handles = list(dict.fromkeys([*earlier, *labelled, *drawn]))
     if handles:
-        box = ax.legend(handles, ["label"] * len(handles), frameon=False)
+        box = ax.legend(handles, ["label"] * len(handles), edgecolor="none")
+        for sample in box.get_lines():  # the faint dots of a cloud would be lost in the legend
+            sample.set(alpha=1, markersize=6)
         for text, handle in zip(box.get_texts(), handles):
             text.set_text(handle.get_label())
         box.entries = handles

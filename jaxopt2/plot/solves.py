@@ -48,7 +48,7 @@ def paths(fun: Callable, items: Any, ax: Any = None) -> Any:
         (line,) = ax.plot(*xy.T, label=label, **style)
         named += [line] if label else []
     ax.margins(0.15)
-    u, v = np.meshgrid(np.linspace(*ax.get_xlim(), 150), np.linspace(*ax.get_ylim(), 150))
+    u, v = np.meshgrid(*(np.linspace(low, high, 150) for low, high in (ax.get_xlim(), ax.get_ylim())))
     heights = np.asarray(jax.lax.map(fun, jnp.stack([u.ravel(), v.ravel()], axis=1), batch_size=50)).reshape(
         u.shape
     )
@@ -125,6 +125,7 @@ def wolfe(
     ax.fill_between(eta, 0.03, 0.05, values <= ceiling, color="C1", label="sufficient decrease", **band)
     ax.fill_between(eta, 0, 0.02, flat, color="C4", label="curvature", **band)
     ax.fill_between(eta, 0, 1, (values <= ceiling) & flat, color="C2", alpha=0.15, label="both", **band)
+    ax.locator_params(axis="x", nbins=5)
     fall = values[0] - np.nanmin(values)
     ax.set(
         xlabel="step η",

@@ -83,8 +83,9 @@ def sweep(runs: Sweep, ax: Any = None, *, metric: str = "error", level: float = 
         )
         shown = lambda a, at=at: np.where(diverged[at], np.nan, a[at])
         (line,) = ax.plot(values[order], shown(mean), "o-", markersize=3, label=label or None)
+        known = (low[at] > 0) | (mean[at] <= 0)  # a log axis cannot show a band that reaches below zero
         ax.fill_between(
-            values[order], shown(low), shown(high), color=line.get_color(), alpha=0.25, linewidth=0
+            values[order], shown(low), shown(high), known, color=line.get_color(), alpha=0.25, linewidth=0
         )
         lost = values[order][diverged[at]]
         ax.plot(
@@ -94,6 +95,8 @@ def sweep(runs: Sweep, ax: Any = None, *, metric: str = "error", level: float = 
         ax.plot([], [], "kx", label="diverged")
     scale = lambda a: "log" if a.size and a.min() > 0 and a.max() > 10 * a.min() else "linear"
     ax.set(xscale=scale(values), yscale=scale(mean[~diverged]), xlabel=canvas.plain(name))
+    if ax.get_yscale() == "log" and mean[~diverged].max() > 1e6 * (best := mean[~diverged].min()):
+        ax.set_ylim(best / 2, 1e6 * best)  # unstable settings would flatten the rest
     ax.set_ylabel(f"mean {canvas.plain(metric)} at step {runs.steps[-1]:,}")
     canvas.legend(ax)
     return ax

@@ -107,7 +107,9 @@ class Task(Node):
             if isinstance(method, Frozen)
             else method.stepper(self.layout, self.mode)
         )
-        return Solver(objective, stepper, Stopping(self.tol, self.norm, objective.eps), self.max_steps)
+        return Solver(
+            objective, stepper, Stopping(self.tol, self.norm, objective.eps, stepper.monotone), self.max_steps
+        )
 
     def begin(self, x0: PyTree) -> Solve:
         state = self.solver().init(self.layout.ravel(x0))

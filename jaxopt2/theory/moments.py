@@ -75,7 +75,7 @@ class Chain(NamedTuple):
                 V = self.noise if self.noise.shape == Z.shape else (self.noise @ Z.ravel()).reshape(Z.shape)
                 return A @ Z @ A.T + alpha**2 * V
 
-            leg = lambda Z, ends: (jax.lax.fori_loop(*ends, step, Z),) * 2
+            leg = lambda Z, ends: (jax.lax.fori_loop(ends[0], ends[1], step, Z),) * 2
             return np.asarray(jax.lax.scan(leg, Z, (steps - gaps, steps))[1])
 
     def _by_eigenvectors(self, Z: np.ndarray, rate: float, steps: np.ndarray) -> np.ndarray:
