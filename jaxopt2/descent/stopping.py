@@ -1,7 +1,7 @@
 """When to stop, without a threshold that depends on the scale or offset of the function.
 
 A point is a solution when its gradient is no larger than what a relative change δ in x would cause.
-One extra gradient, at a nearby probe, measures that sensitivity for each entry. δ is max(4 eps, 1e-12)
+One extra gradient, at a nearby probe, measures that sensitivity for each entry. δ is near rounding
 while steps still make progress, and √eps once they cannot, even after a restart.
 """
 
@@ -64,9 +64,9 @@ class Stopping(Node):
     def probe_size(self) -> float:
         return min(30 * self.eps**0.5, 0.25)
 
-    @property
-    def tight(self) -> float:
-        return max(4 * self.eps, 1e-12)
+    def tight(self, size: int) -> float:
+        """Small problems go further: there it is cheap, and narrow valleys need it."""
+        return max(4 * self.eps, 1e-14 if size <= 32 else 1e-12)
 
     def size(self, residual: Array) -> Array:
         if self.norm == 2:
@@ -119,7 +119,7 @@ class Stopping(Node):
             idle = jnp.where(improved, 0, pulse.idle + jnp.where(tiny, 1, 0.1))
             paused = stuck = failed | (idle >= self.patience)
             if self.tol is None:
-                paused |= tiny & (_mean_product(residual, watch.leeway) <= self.tight / 2)
+                paused |= tiny & (_mean_product(residual, watch.leeway) <= self.tight(len(residual)) / 2)
             far = largest(new.x) > max(self.eps**-2, 1e13) * (1 + watch.size0)
             # On an asymptote the gradient fades until it underflows, while x keeps moving.
             faded = ~tiny & (norm == 0) & (largest(old.grad) < jnp.finfo(norm.dtype).tiny / self.eps)
@@ -162,7 +162,7 @@ class Stopping(Node):
         weighted = largest(residual * scale)
         worst = jnp.where(weighted > 0, weighted / largest(sensitivity * scale), 0)
         error = jnp.maximum(_mean_product(residual, leeway), worst / 10)
-        passes = error <= jnp.where(watch.pulse.stuck & (level > 0), self.eps**0.5, self.tight)
+        passes = error <= jnp.where(watch.pulse.stuck & (level > 0), self.eps**0.5, self.tight(len(residual)))
 
         # Far along an endless valley, x is so large that any gradient passes. The slope back home does not.
         journey, home = point.x - watch.x0, 1 + watch.size0

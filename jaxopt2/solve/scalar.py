@@ -49,6 +49,32 @@ def _newton(h: Callable, s: Search) -> Search:
 LAST_STEP = {_bisect: 1.0, _secant: 2 / 3, _newton: 1 / 2}
 
 
+def _verdict(h: Callable, end: Search, nearby: Array, tol: Any, going: Array) -> Array:
+    """The slopes just beside the last point say whether it is a minimum."""
+    left, right, size = h(end.x - nearby), h(end.x + nearby), jnp.abs(end.slope)
+    is_met = size <= (0 if tol is None else tol)
+    located = (left < right) & ((left <= 0) & (right >= 0) if tol is None else is_met)
+    stationary = (
+        is_met | ((left >= 0) & (right <= 0)) | (size <= jnp.minimum(jnp.abs(left), jnp.abs(right)) / 10)
+    )
+    return jnp.select(
+        [located, going, stationary],
+        [Status.CONVERGED, Status.MAX_STEPS, Status.NOT_A_MINIMUM],
+        Status.STALLED,
+    )
+
+
+def _implicit(inputs: tuple[Traced, Array, Array]) -> Array:
+    """The solution, with the derivatives that h = 0 implies."""
+    fun, x, status = inputs
+
+    def divide(linear: Callable, b: Array) -> Array:
+        curvature = linear(jnp.ones_like(b))
+        return b * jnp.where((status == Status.CONVERGED) & (curvature > 0), 1 / curvature, jnp.nan)
+
+    return jax.lax.custom_root(jax.grad(fun), x, lambda _, x: x, divide)
+
+
 @jax.jit(static_argnums=(0, 5, 6))
 def _solve(
     step: Callable, fun: Traced, x: Array, other: Array, tol: Any, max_steps: int, history: bool
@@ -82,53 +108,19 @@ def _solve(
     carry = (first, jnp.int32(0), usable & ~is_met(first), path)
     end, steps, going, path = jax.lax.while_loop(lambda c: c[2] & (c[1] < max_steps), turn, carry)
 
-    # The slopes just beside the point say whether it is a minimum.
-    nearby = 30 * eps**0.5 * scale(end.x)
-    left, right = h(end.x - nearby), h(end.x + nearby)
-    located = (left <= 0) & (right >= 0) & (left < right) if tol is None else is_met(end) & (left < right)
-    pole = (
-        (step is _bisect)
-        & (jnp.abs(end.slope) > 1e3 * jnp.maximum(jnp.abs(start.slope), jnp.abs(start.other_slope)))
-        & (jnp.abs(end.slope) > 10 * jnp.maximum(-left, right))
-    )
-    stationary = (
-        is_met(end)
-        | ((left >= 0) & (right <= 0))
-        | (jnp.abs(end.slope) <= jnp.minimum(jnp.abs(left), jnp.abs(right)) / 10)
-    )
-    status = jnp.select(
-        [
-            ~usable & ~jnp.isnan(start.slope + start.other_slope),
-            ~jnp.isfinite(fixed(end.x) + end.slope),
-            pole,
-            located,
-            going,
-            stationary,
-        ],
-        [
-            Status.BAD_BRACKET,
-            Status.NON_FINITE,
-            Status.UNBOUNDED,
-            Status.CONVERGED,
-            Status.MAX_STEPS,
-            Status.NOT_A_MINIMUM,
-        ],
-        Status.STALLED,
-    ).astype(jnp.int32)
-
-    def implicit(inputs: tuple[Traced, Array, Array]) -> Array:
-        fun, x, status = inputs
-        divide = lambda linear, b: (
-            b
-            * jnp.where(
-                (status == Status.CONVERGED) & (linear(jnp.ones_like(b)) > 0),
-                1 / linear(jnp.ones_like(b)),
-                jnp.nan,
-            )
+    verdict = _verdict(h, end, 30 * eps**0.5 * scale(end.x), tol, going)
+    if step is _bisect:  # a slope that grew as the bracket shrank is a pole's
+        steepest = jnp.maximum(jnp.abs(start.slope), jnp.abs(start.other_slope))
+        beside = jnp.abs(h(end.x + 30 * eps**0.5 * scale(end.x)))
+        verdict = jnp.where(
+            jnp.abs(end.slope) > jnp.maximum(1e3 * steepest, 10 * beside), Status.UNBOUNDED, verdict
         )
-        return jax.lax.custom_root(jax.grad(fun), x, lambda _, x: x, divide)
+    verdict = jnp.where(jnp.isfinite(fixed(end.x) + end.slope), verdict, Status.NON_FINITE)
+    status = jnp.int32(
+        jnp.where(usable | jnp.isnan(start.slope + start.other_slope), verdict, Status.BAD_BRACKET)
+    )
 
-    x = loops.differentiated_as(lambda inputs: inputs[1], implicit)((fun, end.x, status))
+    x = loops.differentiated_as(lambda inputs: inputs[1], _implicit)((fun, end.x, status))
     if path is not None:
         values, slopes = jax.vmap(jax.value_and_grad(fixed))(path := path[: max_steps + 1 + offset])
         path = History(path, values, jnp.abs(slopes), jnp.abs(jnp.diff(path, prepend=path[0])))

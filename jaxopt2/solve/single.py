@@ -35,8 +35,8 @@ def _stopped(task: Task, state: Solve) -> Result:
     return task.report(state._replace(status=jnp.int32(Status.STOPPED)))
 
 
-def _call(function: Callable[..., Any], *args: PyTree, donate: Any = ()) -> Any:
-    return parallel.compiled(function, *args, options=parallel.single_options(), donate=donate)(*args)
+def _call(function: Callable[..., Any], *args: PyTree) -> Any:
+    return parallel.compiled(function, *args, options=parallel.single_options())(*args)
 
 
 def eager(task: Task, x0: PyTree, history: bool, callback: Callback | None, progress: bool | None) -> Result:
