@@ -88,7 +88,7 @@ def cutest_cases(file):
 
     for name, known in json.loads(Path(file).read_text())["problems"].items():
         problem = sif2jax.cutest.get_problem(name)
-        fun = lambda x, problem=problem: problem.objective(x, problem.args)
+        fun = lambda x, problem=problem: problem.objective(jnp.asarray(x), problem.args)
         bounds = tuple(map(np.asarray, problem.bounds)) if known["kind"] != "unconstrained" else None
         lowest = known["f_reached"]
         goal = lowest + min(1e-7 * (known["f0"] - lowest), 1e-4 * max(1, abs(lowest)))

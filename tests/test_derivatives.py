@@ -124,3 +124,10 @@ def test_reverse_mode_memory_grows_as_the_root_of_the_steps():
         return jax.jit(jax.grad(final)).lower(0.01).compile().memory_analysis().temp_size_in_bytes
 
     assert memory(10**6) < 11 * memory(10**4)
+
+
+@pytest.mark.parametrize("count", [4, 301])
+def test_gradient_through_many_solves(count):
+    slopes = np.linspace(1, 5, count)
+    total = lambda a: jo.minimize_many(lambda x, a: jnp.exp(x) - a * x, [0.0], each=a).x.sum()
+    np.testing.assert_allclose(jax.grad(total)(slopes), 1 / slopes)

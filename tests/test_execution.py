@@ -2,6 +2,7 @@
 
 import _thread
 import gc
+import signal
 import threading
 import weakref
 
@@ -87,9 +88,11 @@ def test_ctrl_c_ends_a_job_that_would_take_hours():
     run = lambda steps: jo.simulate(tiny(), jo.sgd(0.05), [0, 0], steps=steps, runs=10_000)
     run(1)
     timer = threading.Timer(0.5, _thread.interrupt_main)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores Ctrl-C
     with pytest.raises(KeyboardInterrupt):
         timer.start()
         run(2**31 - 1)
+    signal.signal(signal.SIGINT, before)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("ThreadPool")]
 
 

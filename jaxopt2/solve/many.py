@@ -57,7 +57,9 @@ class Solves(parallel.Kernel):
     def complete(self, lanes: Lane) -> Result:
         def differentiable(inputs: tuple[Solves, Lane]) -> Result:
             solves, _ = Solves.finish(*jax.lax.stop_gradient(inputs))
-            return inputs[0].over_lanes(derivatives.implicit, inputs[1].each, solves)
+            # One `vmap`: jax 0.10 cannot transpose this inside the loop of `over_lanes`.
+            attach = lambda each, solve: derivatives.implicit(inputs[0].task.of_lane(each), solve)
+            return jax.vmap(attach)(inputs[1].each, solves)
 
         return loops.differentiated_as(lambda inputs: Solves.finish(*inputs)[1], differentiable)(
             (self, lanes)
@@ -124,6 +126,8 @@ def minimize_many(
 
     plan, tile = parallel.plan_uneven(count, footprint, task.work())
     kernel = Solves(task.replace(mode=Mode.BATCHED if tile > 1 else Mode.SINGLE), tile)
+    if is_tracing():  # there are no threads to share the lanes between
+        plan = plan._replace(tile=count)
     result = parallel.run(kernel, lanes, plan, work=plan.bundle, progress=progress, label="minimize_many")
     return jax.device_put(result)
 
