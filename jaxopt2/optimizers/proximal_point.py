@@ -71,11 +71,10 @@ class ProximalPoint(Solvable):
         w, status, evaluations = _argmin(
             Objective(inner, Layout.of(x), dtype), self.distance.guess(x, -rate * grad)
         )
-        return (
-            jnp.where(_is_fatal(status), x, self.distance.locate(w, x, objective.layout)[0]),
-            status,
-            evaluations,
-        )
+        new = jnp.where(_is_fatal(status), x, self.distance.locate(w, x, objective.layout)[0])
+        if isinstance(self.distance, Entropy):  # the simplex is bounded: w only drifts where x is nearly 0
+            status = jnp.where(status == Status.UNBOUNDED, Status.STALLED, status)
+        return new, status, evaluations
 
     def init(self, params: PyTree) -> ProximalPointState:
         return ProximalPointState(jnp.int32(0), jnp.int32(Status.CONVERGED))
