@@ -29,6 +29,7 @@ from jaxopt2.optimizers.newton_cg import newton_cg
 from jaxopt2.optimizers.proximal_gradient import proximal_gradient
 from jaxopt2.optimizers.proximal_point import implicit_sgd, proximal_point
 from jaxopt2.optimizers.svrg import svrg
+from jaxopt2.parallel import Checkpoint
 from jaxopt2.problems import FiniteSum, Stream
 from jaxopt2.solve import scalar
 from jaxopt2.solve.flow import gradient_flow
@@ -37,6 +38,7 @@ from jaxopt2.solve.minimize import maximize, minimize
 from jaxopt2.solve.result import Result
 
 __all__ = [
+    "Checkpoint",
     "Ensemble",
     "Estimate",
     "FiniteSum",

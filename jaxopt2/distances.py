@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxopt2.core import checks, tree
 from jaxopt2.core.flat import Layout
 from jaxopt2.core.node import Node
-from jaxopt2.core.tracing import foreign, trace
+from jaxopt2.core.tracing import foreign, trace_loss
 from jaxopt2.core.tree import Array, PyTree
 
 __all__ = ["bregman", "entropy"]
@@ -33,10 +33,7 @@ class Distance(Node):
     def traced(self, params: PyTree) -> "Distance":
         if self.function is None:
             return self
-        with checks.evaluating("distance", params):
-            function = trace(self.function, params, params, differentiated=True)
-        checks.real_scalar_output("distance", function.code.output)
-        return self.replace(function=function)
+        return self.replace(function=trace_loss("distance", self.function, params, params))
 
 
 class Entropy(Distance):

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 
 from jaxopt2.core import checks
 from jaxopt2.core.node import Node
-from jaxopt2.core.tracing import foreign
+from jaxopt2.core.tracing import foreign, trace
 from jaxopt2.core.tree import Array
 
 Schedule: TypeAlias = Callable[[Array], Array]
@@ -47,6 +48,11 @@ def power(a: float, b: float, exponent: float) -> Power:
 def as_rate(name: str, value: Rate, high: float = float("inf")) -> Any:
     """Check a hyper-parameter that is a non-negative number or a schedule."""
     return foreign(value) if callable(value) else checks.number(name, value, 0, high)
+
+
+def traced_rate(rate: Rate) -> Rate:
+    """The rate, free of foreign code."""
+    return trace(rate, jax.ShapeDtypeStruct((), "int32")) if callable(rate) else rate
 
 
 def rate_at(rate: Rate, count: Array) -> Array:

@@ -60,19 +60,26 @@ def as_array(name: str, value: Any, *, inexact: bool = False, finite: bool = Tru
         return jax.device_put(host)
     if not isinstance(value, jax.core.Tracer):
         _check_values(name, value, finite)
+    value = _placed_by_compiler(value)
     return value if value.dtype == dtype and not jax.typeof(value).weak_type else value.astype(dtype)
 
 
+def _placed_by_compiler(array: jax.Array) -> jax.Array:
+    """The same shards, with their mesh's axes automatic: explicit ones would have to be spelt out in every loop."""
+    sharding = jax.typeof(array).sharding
+    if isinstance(array, jax.core.Tracer) or not sharding.mesh.explicit_axes:
+        return array
+    mesh = array.sharding.mesh  # type: ignore[attr-defined]
+    return jax.device_put(
+        array, jax.NamedSharding(jax.sharding.Mesh(mesh.devices, mesh.axis_names), sharding.spec)
+    )
+
+
 def _check_values(name: str, array: Array, finite: bool) -> None:
-    if isinstance(array, jax.Array) and len(array.devices()) == 1:
-        array = np.asarray(array)  # no compilation, and on a CPU no copy
-    xp = np if isinstance(array, np.ndarray) else jnp
-    with jax.ensure_compile_time_eval():
-        good = xp.isfinite(array) if finite else ~xp.isnan(array)
-        if not good.all():
-            index = tuple(int(i) for i in np.argwhere(~np.asarray(good))[0])
-            need = f"finite in {array.dtype}" if finite else "free of NaN"
-            raise ValueError(f"{name} must be {need}, but has {array[index]} at index {index}")
+    if finite:
+        require(name, array, lambda a: abs(a) < np.inf, f"finite in {array.dtype}")
+    else:
+        require(name, array, lambda a: a == a, "free of NaN")
 
 
 def as_params(name: str, value: Any, *, finite: bool = True) -> PyTree:
@@ -129,13 +136,17 @@ def as_vector(name: str, value: Any) -> Array:
 
 
 def require(name: str, array: Array, holds: Any, need: str) -> None:
-    """Raise unless the NumPy predicate `holds` is true of every entry. Tracers pass."""
-    if not isinstance(array, jax.core.Tracer):
-        host = np.asarray(array).ravel()
-        good = holds(host)
+    """Raise unless the predicate `holds` is true of every entry. Tracers pass, and shards are not gathered."""
+    if isinstance(array, jax.core.Tracer):
+        return
+    if not isinstance(array, jax.Array) or len(array.devices()) == 1:
+        array = np.asarray(array)  # no compilation, and on a CPU no copy
+    with jax.ensure_compile_time_eval(), np.errstate(invalid="ignore"):
+        good = holds(array)
         if not good.all():
-            index = int(np.argmin(good))
-            raise ValueError(f"{name} must be {need}, but has {host[index]} at index {index}")
+            index = tuple(map(int, np.unravel_index(int(good.argmin()), good.shape)))
+            where = f" at index {index[0] if len(index) == 1 else index}" if index else ""
+            raise ValueError(f"{name} must be {need}, but has {array[index]}{where}")
 
 
 def stack_lists(value: PyTree) -> PyTree:

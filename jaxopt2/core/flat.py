@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxopt2.core import backend
 from jaxopt2.core.node import Node, static
 from jaxopt2.core.tree import Array, PyTree, root
 
@@ -81,19 +82,14 @@ class Objective(Node):
 
 def dot(a: Array, b: Array) -> Array:
     """A product over the last axis of `a`. Tiny ones multiply and sum, which fuses with their neighbours."""
-    return jnp.sum(a * b, axis=-1) if a.size <= 256 else jnp.matmul(a, b, precision=_exact())
+    return jnp.sum(a * b, axis=-1) if a.size <= 256 else product(a, b)
 
 
 def combine(coefficients: Array, rows: Array) -> Array:
     """Σ coefficients[i] · rows[i]."""
     if rows.size <= 256:
         return jnp.sum(coefficients[:, None] * rows, axis=0)
-    return jnp.matmul(coefficients, rows, precision=_exact())
-
-
-def _exact() -> str | None:
-    """Accelerators round float32 products unless told otherwise. Asking the same of a CPU only slows it."""
-    return None if jax.default_backend() == "cpu" else "highest"
+    return product(coefficients, rows)
 
 
 @jax.custom_jvp
@@ -133,7 +129,7 @@ def irregular(n: int, seed: Array, dtype: Any) -> Array:
 
 
 def product(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision=_exact())
+    return jnp.matmul(a, b, precision=backend.precision())
 
 
 def solve_definite(matrix: Array, vector: Array) -> Array:

@@ -29,6 +29,13 @@ def while_loop(
     return repeated(repeated(body, side), side)(state)
 
 
+def repeat(body: Callable[[T], T], state: T, times: int, unroll: int = 1) -> T:
+    """A loop of known length, which an accelerator runs without asking the host whether to go on."""
+    return (
+        body(state) if times == 1 else jax.lax.fori_loop(0, times, lambda _, s: body(s), state, unroll=unroll)
+    )
+
+
 def linearised(
     function: Callable[[PyTree], PyTree], primal: PyTree, tangent: PyTree
 ) -> tuple[PyTree, PyTree]:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from jaxopt2.core import backend, checks
 from jaxopt2.core.fingerprint import digest, fingerprint
 from jaxopt2.core.node import Node, static
 from jaxopt2.core.tree import PyTree
@@ -57,6 +58,7 @@ def _is_foreign(node: Any) -> bool:
 class Code:
     """The operations of a traced function. Equal traces share one instance."""
 
+    key: Hashable = None
     jaxpr: Any = None  # takes the constants, then the arguments
     output: PyTree = None  # shapes and dtypes
     widest: int = 0
@@ -90,7 +92,8 @@ def trace(function: Callable[..., PyTree], *args: PyTree, differentiated: bool =
     def call(held: list[Any], *args: PyTree) -> PyTree:  # new each time, because `make_jaxpr` caches too
         return jax.tree.unflatten(structure, held)(*args)
 
-    closed, output = jax.make_jaxpr(call, return_shape=True)(held, *args)
+    with jax.default_matmul_precision(backend.precision()):
+        closed, output = jax.make_jaxpr(call, return_shape=True)(held, *args)
     constants = [*closed.consts, *held]
 
     def evaluate(constants: list[Any], *args: PyTree) -> list[Any]:
@@ -105,9 +108,22 @@ def trace(function: Callable[..., PyTree], *args: PyTree, differentiated: bool =
         key += (fingerprint(rules.jaxpr).key, *map(digest, rules.consts))
     code = _code(key)
     if code.jaxpr is None:  # traced once more, to a jaxpr that holds no arrays
-        code.output, code.widest, code.work = output, found.widest, found.work
+        code.key, code.output, code.widest, code.work = key, output, found.widest, found.work
         code.jaxpr = jax.make_jaxpr(evaluate)(constants, *args).jaxpr
     return Traced(constants, code)
+
+
+def trace_loss(name: str, function: Any, params: PyTree, *inputs: PyTree) -> Traced:
+    """Trace the argument `name`, which must be a real scalar function of `params` and `inputs`."""
+    checks.function(name, function)
+    with checks.evaluating(name, params):
+        traced = trace(function, params, *inputs, differentiated=True)
+    checks.real_scalar_output(name, traced.code.output)
+    return traced
+
+
+def optional_function(name: str, value: Any) -> Any:
+    return None if value is None else foreign(checks.function(name, value))
 
 
 def holds_foreign_code(tree: PyTree) -> bool:

@@ -10,7 +10,7 @@ from jaxopt2.core.box import Box
 from jaxopt2.core.flat import Layout, Objective, Point, dot, largest, length, smallest
 from jaxopt2.core.node import Node
 from jaxopt2.core.rule import Optimizer, need_params
-from jaxopt2.core.tracing import foreign, holds_foreign_code, trace
+from jaxopt2.core.tracing import holds_foreign_code, optional_function, trace_loss
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.descent.line_search import (
     ACCEPTED,
@@ -70,7 +70,7 @@ class Line(NamedTuple):
     memory: PyTree
     first_value: Array
     saddle: Array  # the last direction met negative curvature
-    search: Search | None  # kept between trips only in a batch
+    search: Search | None  # kept between trips only in lockstep
 
 
 def first_units(x: Array, grad: Array, sizes: Array) -> Array:
@@ -109,9 +109,14 @@ class LineSearch(Stepper):
 
     def start(self, objective: Objective, point: Point) -> Line:
         memory = self.fresh(point, self.direction.init(point.x), jnp.bool_(True))
+        return Line(memory, point.value, jnp.bool_(self.direction.finds_saddles), None)
+
+    def enter_lockstep(self, point: Point, state: Line) -> Line:
         idle = self.step_rule.start(point.value, jnp.zeros((), point.x.dtype), 1.0, jnp.inf)
-        search = idle if self.mode is Mode.BATCHED and self.direction.cheap else None
-        return Line(memory, point.value, jnp.bool_(self.direction.finds_saddles), search)
+        return state._replace(search=tree.strengthen(idle)) if self.direction.cheap else state
+
+    def leave_lockstep(self, state: Line) -> Line:
+        return state._replace(search=None)
 
     def restart(self, point: Point, state: Line, units: Array, mask: Array) -> Line:
         return state._replace(memory=self.direction.reset(state.memory, units, mask))
@@ -240,8 +245,7 @@ def run_update(
     """Call a jitted `update` with the objective traced, so that an eager loop compiles just once."""
     if function is None:
         raise ValueError("this method needs value_fn: give it to update or to the factory")
-    traced = trace(function, params, differentiated=True)
-    checks.real_scalar_output("value_fn", traced.code.output)
+    traced = trace_loss("value_fn", function, params)
     if holds_foreign_code(rule):
         update = update.__wrapped__
     return update(
@@ -299,5 +303,5 @@ def line_search_method(
     rule = wolfe() if line_search is None else line_search
     if not isinstance(rule, StepRule):
         raise TypeError(f"line_search must be a rule such as jo.line_search.wolfe(), got {line_search!r}")
-    function = None if value_fn is None else foreign(checks.function("value_fn", value_fn))
+    function = optional_function("value_fn", value_fn)
     return LineSearchMethod(direction, rule, box, function).optimizer()

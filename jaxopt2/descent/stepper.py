@@ -19,7 +19,6 @@ from jaxopt2.core.tree import Array, PyTree
 
 class Mode(enum.Enum):
     SINGLE = enum.auto()
-    BATCHED = enum.auto()  # a trip may end in the middle of a line search
     REVERSIBLE = enum.auto()  # loops have reverse derivatives
 
 
@@ -56,6 +55,13 @@ class Stepper(Node):
     def trip(self, objective: Objective, point: Point, state: PyTree, active: Array, lockstep: bool) -> Move:
         """One iteration. In `lockstep` with other solves, a method may do just one evaluation of it."""
         raise NotImplementedError
+
+    def enter_lockstep(self, point: Point, state: PyTree) -> PyTree:
+        """The state with room for an iteration that is under way."""
+        return state
+
+    def leave_lockstep(self, state: PyTree) -> PyTree:
+        return state
 
     def restart(self, point: Point, state: PyTree, units: Array, mask: Array) -> PyTree:
         """Forget what was learnt. `units` estimates the inverse root of the Hessian's diagonal."""

@@ -1,5 +1,6 @@
 """A Monte Carlo estimate of a metric at each recorded step."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,11 @@ import numpy as np
 
 from jaxopt2.core import checks
 from jaxopt2.core.node import Node, static
+from jaxopt2.core.tracing import is_traced
 from jaxopt2.core.tree import Array
+from jaxopt2.ensemble.moments import Moments
+
+NUMBERS_AT_ONCE = 2**22  # so that the float64 copy of a million runs is never whole
 
 
 class Estimate(Node):
@@ -25,9 +30,15 @@ class Estimate(Node):
     True
     """
 
-    samples: Array
+    values: Array | Moments
     recorded: tuple[int, ...] = static()
     run_axis: int = static(default=0)
+
+    @property
+    def samples(self) -> Array:
+        if isinstance(self.values, Moments):
+            raise ValueError("this needs each run's samples, which keep_samples=False has dropped")
+        return self.values
 
     @property
     def steps(self) -> np.ndarray:
@@ -35,10 +46,12 @@ class Estimate(Node):
 
     @property
     def runs(self) -> int:
-        return self.samples.shape[self.run_axis]
+        return self.values.runs if isinstance(self.values, Moments) else self.values.shape[self.run_axis]
 
     @property
     def mean(self) -> Array:
+        if isinstance(self.values, Moments):
+            return self.values.mean
         return self._reduce(lambda xp, samples, dtype: samples.mean(self.run_axis, dtype=dtype))
 
     @property
@@ -46,6 +59,8 @@ class Estimate(Node):
         """The standard error of the mean. It is NaN for a single run."""
         if self.runs == 1:
             return self.mean * np.nan
+        if isinstance(self.values, Moments):
+            return (self.values.squares / (self.runs - 1) / self.runs) ** 0.5
         spread = self._reduce(lambda xp, samples, dtype: samples.std(self.run_axis, dtype=dtype, ddof=1))
         return spread / self.runs**0.5
 
@@ -55,7 +70,8 @@ class Estimate(Node):
 
         level = checks.number("level", level, 0, 1, ends="()")
         mean, half = self.mean, float(stdtrit(self.runs - 1, (1 + level) / 2)) * self.stderr
-        return self._reduce(lambda *_: (mean - half, mean + half))
+        with np.errstate(invalid="ignore"):
+            return mean - half, mean + half
 
     def quantile(self, q: Any) -> Array:
         """Quantiles over the runs. A NaN counts as +∞, so a few diverged runs leave the median finite."""
@@ -82,18 +98,29 @@ class Estimate(Node):
             raise ValueError(
                 f"estimates must have the same runs and shape to be paired, got {ours} and {theirs}"
             )
-        difference = self._reduce(lambda *_: self.samples - other.samples)
+        with np.errstate(invalid="ignore", over="ignore"):
+            difference = self.samples - other.samples
         return Estimate(difference, self.recorded, max(self.run_axis, other.run_axis))
+
+    def shifted(self, offset: Array) -> "Estimate":
+        """With `offset`, one number for each step, added to every run."""
+        if isinstance(self.values, Moments):
+            return self.replace(values=self.values.replace(mean=self.mean + offset))
+        with np.errstate(invalid="ignore"):
+            return self.replace(values=self.values + offset)
 
     def _reduce(self, statistic: Callable[[Any, Array, Any], Any]) -> Any:
         if isinstance(self.samples, jax.core.Tracer):
             return statistic(jnp, self.samples, self.samples.dtype)
+        samples, steps_axis = np.asarray(self.samples), self.run_axis + 1 - self.samples.ndim
+        count = min(math.ceil(samples.size / NUMBERS_AT_ONCE) or 1, len(self.recorded))
+        dtype, parts = np.promote_types(samples.dtype, np.float64), np.array_split(samples, count, steps_axis)
         with np.errstate(invalid="ignore", over="ignore"):
-            return statistic(np, np.asarray(self.samples), np.promote_types(self.samples.dtype, np.float64))
+            return np.concatenate([statistic(np, part, dtype) for part in parts], steps_axis)
 
     def __repr__(self) -> str:
         head = f"Estimate from {self.runs:,} runs at {len(self.recorded)} steps"
-        return head if isinstance(self.samples, jax.core.Tracer) else f"{head}; at the last: {self.summary()}"
+        return head if is_traced(self.values) else f"{head}; at the last: {self.summary()}"
 
     def summary(self) -> str:
         """The mean and its standard error at the last step."""

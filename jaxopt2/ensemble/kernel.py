@@ -57,6 +57,14 @@ class Tile(NamedTuple):
     run: Run
     records: tuple[Array, ...]
     point: PyTree  # to report
+    diverged: Array
+
+
+class Outcome(NamedTuple):
+    run: Run | None
+    records: tuple[PyTree, ...]
+    point: PyTree
+    diverged: Array
 
 
 class Simulation(Kernel):
@@ -71,6 +79,8 @@ class Simulation(Kernel):
     last: Array
     batch_size: int = static()
     block: int = static()  # steps drawn at once; blocks start at its multiples, so chunking changes nothing
+    fused: int = static()  # see `Plan`
+    keep_final: bool = static()
     span: int | None = static(default=None)  # the number of steps, which only derivatives need fixed
 
     def begin(self, lane: Lane) -> Run:
@@ -82,11 +92,10 @@ class Simulation(Kernel):
         return Run(x0, drift if narrow else None, self.method.init(lane.setting, x0))
 
     def step(self, setting: PyTree, run: Run, ticket: Ticket) -> Run:
-        always_settled = self.block > SETTLE_EVERY
-        batch, params = self.problem.batch(self.scheme, ticket), run.anchor if always_settled else run.params
+        batch, params = self.problem.batch(self.scheme, ticket), run.params
         value, grads = jax.value_and_grad(batch)(params)
         run = run.moved(*self.method.update(setting, grads, run.optimizer, params, value, batch))
-        return run.settled() if always_settled else run
+        return run.settled() if self.block > SETTLE_EVERY else run
 
     def ticket(self, block: Ticket, offset: Array) -> Ticket:
         """One step of a block, with axes (run, slot)."""
@@ -102,7 +111,12 @@ class Simulation(Kernel):
         count = len(lanes.number)
         measured = jax.eval_shape(self.metrics, run.anchor, self.first)
         records = tuple(jnp.zeros((count, len(self.record_at) - 1, *m.shape[1:]), m.dtype) for m in measured)
-        return Tile(jnp.full(count, self.first), jnp.zeros(count, jnp.int32), run, records, run.anchor)
+        return self.tile(self.first, jnp.int32(0), run, records, run.anchor)
+
+    def tile(self, step: Array, recorded: Array, run: Run, records: tuple, points: PyTree) -> Tile:
+        diverged = ~jnp.isfinite(jax.vmap(tree.squared_norm)(points))
+        step, recorded = jnp.full(len(diverged), step), jnp.full(len(diverged), recorded)
+        return Tile(step, recorded, run, records, points if self.keep_final else None, diverged)
 
     def run_axes(self, lanes: Lane, draws: Draws) -> Run:
         def some_steps(inputs: tuple[Lane, Ticket]) -> Run:
@@ -119,7 +133,10 @@ class Simulation(Kernel):
         axes: Any = 0 if not jax.tree.leaves(state.run.optimizer) else self.run_axes(lanes, draws)
         step_runs = jax.vmap(self.step, (0, axes, 0), axes)
         report = jax.vmap(lambda run: iterate(run.optimizer, run.params), (axes,), axis_size=count)
-        stop = jnp.minimum(self.last, state.step[0] + budget.astype(U32))
+        stop = state.step[0] + budget.astype(U32)
+        if self.fused:  # fused steps may round differently, so a call never ends inside a block
+            stop = jnp.minimum(stop, self.last) + U32(self.block - 1) & ~U32(self.block - 1)
+        stop = jnp.minimum(stop, self.last)
         limit = lambda trips: None if self.span is None else trips
 
         def record(s: Tile) -> Tile:
@@ -137,10 +154,11 @@ class Simulation(Kernel):
                 ticket = self.ticket(block, carry[0])
                 return carry[0] + 1, step_runs(lanes.setting, carry[1], ticket)
 
-            length = end - base
-            _, run = loops.while_loop(
-                lambda c: c[0] < length, one_step, (s.step - base, s.run), limit(self.block)
-            )
+            start, length = (s.step - base, s.run), end - base
+            some = lambda: loops.while_loop(lambda c: c[0] < length, one_step, start, limit(self.block))
+            whole = lambda: loops.repeat(one_step, start, self.block, self.fused)
+            is_whole = end - s.step == self.block
+            _, run = jax.lax.cond(is_whole, whole, some) if self.fused and self.span is None else some()
             if self.block <= SETTLE_EVERY:
                 run = tree.select(length == self.block, run.settled(), run)
             return loops.while_loop(is_due, record, s._replace(step=end, run=run), limit(1))
@@ -148,13 +166,17 @@ class Simulation(Kernel):
         is_due = lambda s: self.record_at[s.recorded] == s.step
         shared = lambda axis, part: part if axis == 0 else jax.tree.map(lambda a: a[0], part)
         run = jax.tree.map(shared, axes, state.run, is_leaf=lambda axis: axis is None)
-        s = Tile(state.step[0], state.recorded[0], run, state.records, None)
+        s = Tile(state.step[0], state.recorded[0], run, state.records, None, None)
         segments = (self.span or 0) // self.block + len(self.record_at) + 1
         s = loops.while_loop(lambda s: s.step < stop, segment, s, limit(segments))
         run = jax.vmap(lambda run: run, (axes,), axis_size=count)(s.run)
-        tile = Tile(jnp.full(count, s.step), jnp.full(count, s.recorded), run, s.records, report(s.run))
-        return tile, self.last - s.step
+        return self.tile(s.step, s.recorded, run, s.records, report(s.run)), self.last - s.step
 
-    def complete(self, lanes: Lane) -> Tile:
+    def results(self, state: Tile) -> Outcome:
+        return Outcome(state.run if self.keep_final else None, state.records, state.point, state.diverged)
+
+    def complete(self, lanes: Lane) -> Outcome:
         fast = lambda inputs: inputs[0].replace(span=None).finish(inputs[1])
-        return loops.differentiated_as(fast, lambda inputs: Kernel.finish(*inputs))((self, lanes))
+        return self.results(
+            loops.differentiated_as(fast, lambda inputs: Kernel.finish(*inputs))((self, lanes))
+        )

@@ -9,6 +9,7 @@ from jaxopt2.core.node import Node, static
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.ensemble.estimate import Estimate
 from jaxopt2.ensemble.kernel import Run
+from jaxopt2.ensemble.moments import Moments
 from jaxopt2.sampling.bits import Words
 from jaxopt2.sampling.schemes import Scheme
 
@@ -16,7 +17,7 @@ from jaxopt2.sampling.schemes import Scheme
 class Continuation(Node):
     """What `resume` needs."""
 
-    runs: Run
+    runs: Run | None
     key: Words
     scheme: Scheme
     batch_size: int = static()
@@ -25,7 +26,7 @@ class Continuation(Node):
 class Ensemble(Node):
     """Many runs of one optimiser. `ensemble[name]` is the `Estimate` of a metric.
 
-    `final` is each run's last point, along a leading axis. `diverged` flags the runs whose last point
+    `final` is each run's last point, along a leading axis, if it was kept. `diverged` flags the runs whose last point
     is not finite, or so large that its squared norm overflows.
 
     >>> problem = jo.problems.least_squares([[1.0]], [2.0])
@@ -36,7 +37,7 @@ class Ensemble(Node):
 
     final: PyTree
     diverged: Array
-    samples: tuple[Array, ...]
+    samples: tuple[Array | Moments, ...]
     continuation: Continuation
     names: tuple[str, ...] = static()
     recorded: tuple[int, ...] = static()

@@ -64,6 +64,8 @@ def tune(
     check_keywords(make_optimizer, "initial", initial)
     if is_tracing():
         raise TypeError("tune cannot be traced: differentiate jo.simulate itself")
+    if options.get("checkpoint") is not None:
+        raise TypeError("tune takes no checkpoint, since its trials are differentiated")
     if unknown := set(ranges or ()) - set(initial):
         raise ValueError(f"ranges has keywords that initial lacks: {sorted(unknown)}")
     limits = {k: (ranges or {}).get(k, (0, 1 if k in UNIT_INTERVAL else np.inf)) for k in initial}

@@ -10,6 +10,7 @@ import numpy as np
 from jaxopt2.core import checks
 from jaxopt2.core.tree import PyTree
 from jaxopt2.optimizers.newton import newton
+from jaxopt2.parallel import Checkpoint
 from jaxopt2.problems.local import Local
 from jaxopt2.sampling.bits import as_words
 from jaxopt2.solve.many import minimize_many
@@ -58,10 +59,11 @@ def bootstrap(
         lambda x, weights: problem.replace(weights=weights)(x),
         jax.tree.map(lambda a: a[None], local.params),
     )
-    parts = []
+    parts, checkpoint = [], options.pop("checkpoint", None)
     for first in range(0, replicates, chunk):
         weights = np.array([resample(r) for r in range(first, first + chunk)], local.layout.dtype)
-        fits = minimize_many(refit, start, each=weights, **options)
+        part = None if checkpoint is None else Checkpoint.of(checkpoint).part(f"from-{first}")
+        fits = minimize_many(refit, start, each=weights, checkpoint=part, **options)
         parts.append(jax.device_get((fits.x, fits.status != 0)))
     samples, failed = jax.tree.map(lambda *part: np.concatenate(part)[:replicates], *parts)
     if failed.any():

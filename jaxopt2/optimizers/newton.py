@@ -13,10 +13,11 @@ from jaxopt2.descent.line_search import StepRule
 from jaxopt2.descent.method import Direction, Proposal, line_search_method
 
 
-class SecondOrder(Direction):
+class Newton(Direction):
     """Its memory is just the units, for where the Hessian says nothing."""
 
     cheap = False
+    finds_saddles = True
 
     def init(self, x: Array) -> Array:
         return jnp.ones_like(x)
@@ -26,10 +27,6 @@ class SecondOrder(Direction):
 
     def reset(self, memory: Array, units: Array, mask: Array) -> Array:
         return jnp.where(mask, units, memory)
-
-
-class Newton(SecondOrder):
-    finds_saddles = True
 
     def propose(self, memory: Array, objective: Objective, point: Point, box: Box | None) -> Proposal:
         hessian = jax.jacfwd(jax.grad(objective))(point.x)

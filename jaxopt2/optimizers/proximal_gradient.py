@@ -5,18 +5,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt2.core import checks, loops, tree
+from jaxopt2.core import loops, tree
 from jaxopt2.core.box import Box
 from jaxopt2.core.flat import Layout, Objective, Point, dot
 from jaxopt2.core.node import static
 from jaxopt2.core.rule import Optimizer, map_unmasked, need_params
-from jaxopt2.core.tracing import foreign, trace
+from jaxopt2.core.tracing import optional_function
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.descent.method import first_units, run_update
 from jaxopt2.descent.proximal import proximal_optimality, proximal_residual
 from jaxopt2.descent.stepper import Mode, Move, Optimality, Solvable, Stepper
 from jaxopt2.prox import Prox, as_prox
-from jaxopt2.schedules import Rate, as_rate, rate_at
+from jaxopt2.schedules import Rate, as_rate, rate_at, traced_rate
 
 MAX_BACKTRACKS = 60
 
@@ -104,8 +104,7 @@ class ProximalGradient(Solvable):
 
     def for_solving(self, params: PyTree, box: Box | None) -> "ProximalGradient":
         self.refuse(box)
-        rate = self.learning_rate
-        rate = trace(rate, jax.ShapeDtypeStruct((), jnp.int32)) if callable(rate) else rate
+        rate = traced_rate(self.learning_rate)
         return self.replace(prox=self.prox.traced(params), learning_rate=rate, value_fn=None)
 
     def stepper(self, layout: Layout, mode: Mode = Mode.SINGLE) -> Stepper:
@@ -208,5 +207,5 @@ def proximal_gradient(
     [1.5, 0.0]
     """
     rate = None if learning_rate is None else as_rate("learning_rate", learning_rate)
-    function = None if value_fn is None else foreign(checks.function("value_fn", value_fn))
+    function = optional_function("value_fn", value_fn)
     return ProximalGradient(as_prox(prox), rate, function, bool(accelerate)).optimizer()

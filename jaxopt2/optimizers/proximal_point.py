@@ -12,7 +12,7 @@ from jaxopt2.core.linear import conjugate_gradient
 from jaxopt2.core.node import static
 from jaxopt2.core.rule import Optimizer, need_params
 from jaxopt2.core.status import Status
-from jaxopt2.core.tracing import foreign, trace
+from jaxopt2.core.tracing import foreign, optional_function
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.descent.line_search import wolfe
 from jaxopt2.descent.loop import Solver
@@ -24,7 +24,7 @@ from jaxopt2.distances import Distance, Entropy
 from jaxopt2.optimizers.bfgs import InverseBFGS
 from jaxopt2.optimizers.lbfgs import LBFGS
 from jaxopt2.prox import Prox, Simplex, as_prox
-from jaxopt2.schedules import Rate, as_rate, rate_at
+from jaxopt2.schedules import Rate, as_rate, rate_at, traced_rate
 
 INNER_STEPS = 1000
 
@@ -99,8 +99,7 @@ class ProximalPoint(Solvable):
 
     def for_solving(self, params: PyTree, box: Box | None) -> "ProximalPoint":
         self.refuse(box)
-        rate = self.learning_rate
-        rate = trace(rate, jax.ShapeDtypeStruct((), jnp.int32)) if callable(rate) else rate
+        rate = traced_rate(self.learning_rate)
         return ProximalPoint(rate, self.distance.traced(params), self.prox and self.prox.traced(params), None)
 
     def effort(self, size: int) -> float:
@@ -191,7 +190,7 @@ def proximal_point(
         raise ValueError("give distance or prox, not both: a prox has its own distance")
     if not isinstance(distance, Distance):
         distance = Distance(None if distance is None else foreign(checks.function("distance", distance)))
-    function = None if value_fn is None else foreign(checks.function("value_fn", value_fn))
+    function = optional_function("value_fn", value_fn)
     rate = as_rate("learning_rate", learning_rate)
     return ProximalPoint(rate, distance, None if prox is None else as_prox(prox), function).optimizer()
 

@@ -1,13 +1,18 @@
-"""The only layer that knows the hardware: it runs one pure kernel over tiles, threads or inline."""
+"""The layer that knows the hardware: it runs one pure kernel over tiles, threads and devices, or inline."""
 
+from jaxopt2.parallel.checkpoint import Checkpoint
+from jaxopt2.parallel.devices import Devices
 from jaxopt2.parallel.kernel import Kernel
 from jaxopt2.parallel.machine import Plan, plan, plan_uneven, require_memory, single_options
 from jaxopt2.parallel.programs import compiled
-from jaxopt2.parallel.progress import Pacer, Progress
+from jaxopt2.parallel.progress import FIRST_CALL_WORK, Pacer, Progress
 from jaxopt2.parallel.refill import drain
 from jaxopt2.parallel.runner import run
 
 __all__ = [
+    "FIRST_CALL_WORK",
+    "Checkpoint",
+    "Devices",
     "Kernel",
     "Pacer",
     "Plan",

@@ -18,7 +18,10 @@ class Kernel(Node):
         raise NotImplementedError
 
     def advance(self, lanes: PyTree, state: PyTree, budget: Array) -> tuple[PyTree, Array]:
-        """Take at most `budget` steps. Return the state and the work left, which is 0 at the end."""
+        """Do about `budget` units of work. Return the state and the work left, which is 0 at the end.
+
+        How the work is split between calls must not change a single bit of the results.
+        """
         raise NotImplementedError
 
     def results(self, state: PyTree) -> PyTree:

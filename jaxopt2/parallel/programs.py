@@ -20,9 +20,10 @@ class Program:
 
     @functools.cached_property
     def output(self) -> PyTree:
-        """Shapes and dtypes."""
+        """Shapes, dtypes and shardings."""
         return jax.tree.map(
-            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type), self.executable.out_info
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding, weak_type=a.weak_type),
+            self.executable.out_info,
         )
 
     @functools.cached_property
@@ -42,7 +43,7 @@ def _program(key: Any) -> Program:
 
 def _kind(leaf: Any) -> Any:
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        return leaf.shape, leaf.dtype
+        return leaf.shape, leaf.dtype, leaf.sharding
     return jax.typeof(leaf), getattr(leaf, "sharding", None)
 
 

@@ -1,11 +1,16 @@
 """Keep compiled calls short enough for Ctrl-C, and show how far a long job has come."""
 
+import contextlib
+import signal
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from typing import Any, Self
 
 CALL_SECONDS = 0.1
 QUIET_SECONDS = 1.0
+FIRST_CALL_WORK = 3e9  # operations in about a second, for a call whose speed is not yet known
 
 
 class Pacer:
@@ -17,6 +22,27 @@ class Pacer:
     def observe(self, budget: int, seconds: float) -> None:
         growth = min(CALL_SECONDS / max(seconds, 1e-6), 64)
         self.budget = min(max(int(budget * growth), 1), 2**30)
+
+
+@contextlib.contextmanager
+def held_ctrl_c() -> Iterator[threading.Event]:
+    """Inside, the first Ctrl-C only sets the event, so that work can be saved and all processes stop together."""
+    pressed, before = threading.Event(), signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or before is not signal.default_int_handler:
+        yield pressed
+        return
+
+    def hold(*_: object) -> None:
+        pressed.set()
+        signal.signal(signal.SIGINT, before)
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield pressed
+    finally:
+        signal.signal(signal.SIGINT, before)
+    if pressed.is_set():
+        raise KeyboardInterrupt
 
 
 class Progress:

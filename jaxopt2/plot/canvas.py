@@ -3,15 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jaxopt2.core import extras
+
 
 def axes(ax: Any) -> Any:
-    if ax is not None:
-        return ax
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError('plots need matplotlib: run pip install ".[plot]" in the jaxopt2 folder') from error
-    return pyplot.subplots(layout="constrained")[1]
+    return (
+        extras.optional("matplotlib.pyplot", "plot").subplots(layout="constrained")[1] if ax is None else ax
+    )
 
 
 def plain(text: Any) -> str:

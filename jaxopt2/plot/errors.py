@@ -53,8 +53,8 @@ def _estimate(item: Any, metric: str) -> Estimate:
     if not isinstance(item, Ensemble | Estimate):
         raise TypeError(f"ensembles must hold results of jo.simulate, got {type(item).__name__}")
     estimate = item[metric] if isinstance(item, Ensemble) else item
-    if estimate.samples.ndim != 2:
+    if estimate.mean.ndim != 1:
         raise ValueError(
-            f"metric {metric!r} must be one scalar per run and step, got {estimate.samples.shape}"
+            f"metric {metric!r} must be one scalar per run and step, but its mean has shape {estimate.mean.shape}"
         )
     return estimate

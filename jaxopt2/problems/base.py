@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from jaxopt2.core import checks, tree
+from jaxopt2.core import tree
 from jaxopt2.core.node import Node
-from jaxopt2.core.tracing import Traced, trace
+from jaxopt2.core.tracing import Traced
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.sampling.draws import Draws
 from jaxopt2.sampling.schemes import Scheme
@@ -77,13 +77,6 @@ class Problem(Node):
     def row_width(self) -> int:
         """Roughly how many numbers the loss of one row keeps in flight."""
         return max(tree.size(self.row_like()), self.loss.code.widest if isinstance(self.loss, Traced) else 0)
-
-
-def traced_loss(loss: Any, params: PyTree, *inputs: PyTree) -> Traced:
-    with checks.evaluating("loss", params):
-        traced = trace(loss, params, *inputs, differentiated=True)
-    checks.real_scalar_output("loss", traced.code.output)
-    return traced
 
 
 def key_like() -> Any:

@@ -5,18 +5,19 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxopt2.core import arrays, checks, tree
 from jaxopt2.core.node import static
-from jaxopt2.core.tracing import foreign, is_traced
+from jaxopt2.core.tracing import foreign, is_traced, trace, trace_loss
 from jaxopt2.core.tree import Array, PyTree
-from jaxopt2.problems.base import Batch, Problem, Ticket, key_like, traced_loss
+from jaxopt2.problems.base import Batch, Problem, Ticket, key_like
+from jaxopt2.problems.chunks import mean_in_chunks
 from jaxopt2.sampling.bits import U32, as_key, as_words, threefry
 from jaxopt2.sampling.draws import Draws
 from jaxopt2.sampling.schemes import Scheme, as_scheme, gather
 
 CHUNK_ROWS = 1024
+WHOLE_NUMBERS, CHUNK_NUMBERS = 2**25, 2**20  # in the largest intermediate array
 
 
 class FiniteSum(Problem):
@@ -44,8 +45,9 @@ class FiniteSum(Problem):
             weights = arrays.as_vector("weights", weights)
             arrays.row_count({"the data": jax.tree.leaves(data)[0], "weights": weights})
             arrays.require("weights", weights, lambda w: w >= 0, "non-negative")
-            if not is_traced(weights) and not np.any(np.asarray(weights)):
-                raise ValueError("weights must not all be zero")
+            with jax.ensure_compile_time_eval():
+                if not is_traced(weights) and not weights.any():
+                    raise ValueError("weights must not all be zero")
         vars(self).update(loss=loss, data=data, weights=weights, stochastic=bool(stochastic))
 
     @property
@@ -56,20 +58,20 @@ class FiniteSum(Problem):
     def __call__(self, params: PyTree, key: Any = 0) -> Array:
         """The mean loss. A stochastic loss gets one key per row, derived from `key`."""
         keys = as_key(threefry(as_words(key), jnp.arange(self.n), U32(0))) if self.stochastic else None
-        return Batch(self.loss, self.data, self.normalised().weights, keys)(arrays.stack_lists(params))
+        whole, params = (
+            Batch(self.loss, self.data, self.normalised().weights, keys),
+            arrays.stack_lists(params),
+        )
+        widest = trace(whole, params).code.widest if self.n > CHUNK_ROWS else 0
+        if widest <= WHOLE_NUMBERS:
+            return whole(params)
+        # Derivatives work each chunk out again, and so keep nothing of it.
+        return mean_in_chunks(lambda batch: batch(params), whole, self.n * CHUNK_NUMBERS // widest)
 
     def gradient(self, params: PyTree) -> PyTree:
         """∇g, a chunk of rows at a time, so that many runs can take it at once."""
-        columns, whole = (self.data, self.normalised().weights), self.n - self.n % CHUNK_ROWS
-        share = lambda rows, count: tree.scale(count / self.n, jax.grad(Batch(self.loss, *rows))(params))
-        total = tree.zeros_like(params)
-        if whole < self.n:
-            total = share(jax.tree.map(lambda a: a[whole:], columns), self.n - whole)
-        chunk = lambda i: jax.tree.map(
-            lambda a: jax.lax.dynamic_slice_in_dim(a, i * CHUNK_ROWS, CHUNK_ROWS), columns
-        )
-        add_chunk = lambda i, total: tree.add(total, share(chunk(i), CHUNK_ROWS))
-        return jax.lax.fori_loop(0, whole // CHUNK_ROWS, add_chunk, total) if whole else total
+        whole = Batch(self.loss, self.data, self.normalised().weights)
+        return mean_in_chunks(lambda batch: jax.grad(batch)(params), whole, CHUNK_ROWS)
 
     def normalised(self) -> Self:
         """The same problem with weights of mean 1."""
@@ -80,7 +82,7 @@ class FiniteSum(Problem):
 
     def traced(self, params: PyTree) -> Self:
         inputs = (self.row_like(), key_like()) if self.stochastic else (self.row_like(),)
-        return self.replace(loss=traced_loss(self.loss, params, *inputs)).normalised()
+        return self.replace(loss=trace_loss("loss", self.loss, params, *inputs)).normalised()
 
     def scheme(self, sampling: Any, batch_size: int) -> Scheme:
         return as_scheme(sampling, self.n, batch_size)

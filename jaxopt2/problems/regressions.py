@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt2.core import arrays, checks, tree
+from jaxopt2.core.flat import product
 from jaxopt2.core.node import Node
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.problems.finite_sum import FiniteSum
@@ -25,14 +26,14 @@ class LinearLoss(Node):
         b = jnp.asarray(params)
         if b.shape != x.shape:
             raise ValueError(f"params must have one entry per column of X, {x.shape}, got shape {b.shape}")
-        loss = self.of_prediction(sum(offset, x @ b), y)
+        loss = self.of_prediction(sum(offset, product(x, b)), y)
         return loss if self.l2 is None else loss + self.l2 / 2 * jnp.sum(b * b)
 
     def prox(self, params: Array, row: tuple[Array, ...], rate: Array) -> Array:
         """Solve b⁺ = b − rate·∇g_i(b⁺). The step is along x, so only z⁺ = z − k·ℓ′(z⁺) is unknown."""
         x, y, *offset = row
         shrink = 1 if self.l2 is None else 1 / (1 + rate * self.l2)
-        start, k = sum(offset, shrink * (x @ params)), shrink * rate * (x @ x)
+        start, k = sum(offset, shrink * product(x, params)), shrink * rate * product(x, x)
         z = self.implicit_prediction(*jax.lax.stop_gradient((start, y, k)))
         slope, curvature = self.derivatives(z, y)
         # One more Newton step carries the derivatives, and is accurate for k both small and large.

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt2.core import checks
-from jaxopt2.core.tracing import foreign, trace
+from jaxopt2.core.tracing import foreign, trace, trace_loss
 from jaxopt2.core.tree import Array, PyTree
-from jaxopt2.problems.base import Batch, Problem, Ticket, key_like, traced_loss
+from jaxopt2.problems.base import Batch, Problem, Ticket, key_like
 from jaxopt2.sampling.draws import Draws
 from jaxopt2.sampling.schemes import Independent, Scheme
 
@@ -37,7 +37,7 @@ class Stream(Problem):
         source = trace(self.source, key_like(), jax.ShapeDtypeStruct((), jnp.int32))
         if not jax.tree.leaves(source.code.output):
             raise ValueError("draw must return a row of at least one array")
-        return self.replace(source=source, loss=traced_loss(self.loss, params, source.code.output))
+        return self.replace(source=source, loss=trace_loss("loss", self.loss, params, source.code.output))
 
     def scheme(self, sampling: Any, batch_size: int) -> Scheme:
         if not (isinstance(sampling, str) and sampling == "iid"):

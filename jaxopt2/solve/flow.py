@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt2.core import arrays, checks, tree
+from jaxopt2.core import arrays, checks, extras, tree
 from jaxopt2.core.status import Status
-from jaxopt2.core.tracing import Traced, trace
+from jaxopt2.core.tracing import Traced, trace_loss
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.optimizers.first_order import sgd
 from jaxopt2.optimizers.proximal_point import proximal_point
@@ -41,9 +41,7 @@ def gradient_flow(
     arrays.row_count({"times": times})
     arrays.require("times", times, lambda t: np.diff(t, prepend=0) >= 0, "non-negative and ascending")
     extra = arrays.as_arguments(args)
-    with checks.evaluating("fun", x0):
-        traced = trace(lambda x: fun(x, *extra), x0, differentiated=True)
-    checks.real_scalar_output("fun", traced.code.output)
+    traced = trace_loss("fun", lambda x: fun(x, *extra), x0)
     if method == "adaptive":
         return _adaptive(traced, x0, times)
     return _euler(traced, x0, times, method, checks.count("substeps", substeps))
@@ -67,13 +65,7 @@ def _euler(fun: Traced, x0: PyTree, times: Array, method: str, substeps: int) ->
 
 @jax.jit
 def _adaptive(fun: Traced, x0: PyTree, times: Array) -> PyTree:
-    try:
-        import diffrax
-    except ImportError as error:
-        raise ImportError(
-            'the adaptive flow needs diffrax: run pip install ".[flow]" in the jaxopt2 folder'
-        ) from error
-
+    diffrax = extras.optional("diffrax", "flow")
     tolerance = max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(x0)) ** 0.75
     size = jax.lax.stop_gradient(jnp.sqrt(tree.squared_norm(x0)))
     controller = diffrax.PIDController(

@@ -1,11 +1,14 @@
 """Many solves in one call."""
 
 import functools
+import math
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxopt2 import parallel
 from jaxopt2.core import arrays, checks, loops, tree
@@ -14,10 +17,11 @@ from jaxopt2.core.rule import Optimizer
 from jaxopt2.core.tracing import is_tracing
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.descent.loop import Solve, alternate
-from jaxopt2.descent.stepper import Mode
 from jaxopt2.solve import derivatives, single
 from jaxopt2.solve.result import Result
 from jaxopt2.solve.task import Task
+
+LEAST_STRIDE = 4
 
 
 class Lane(NamedTuple):
@@ -29,7 +33,11 @@ class Solves(parallel.Kernel):
     """Its state is a pair: the solves, and their results so far."""
 
     task: Task
+    stride: (
+        Array  # iterations in a round. Rounds, and not the length of a call, decide which lanes go together
+    )
     tile: int = static()
+    block: int = static()  # trips between tests for the end. Above 1, all the lanes stay together
 
     def over_lanes(self, function: Callable[..., PyTree], each: PyTree, *args: PyTree) -> PyTree:
         """`function(task, *args)` for every lane, a tile at a time."""
@@ -43,13 +51,24 @@ class Solves(parallel.Kernel):
     def advance(self, lanes: Lane, state: tuple[Solve, Result], budget: Array) -> tuple[PyTree, Array]:
         shared = self.task.solver()  # enough for what does not evaluate the function
         active = lambda lanes, s: shared.is_stepping(s, lanes[1]) | shared.is_paused(s)
-        together = functools.partial(_together, self.task)
+        together = functools.partial(_together, self.task, self.block)
         alone = functools.partial(_alone, self.task)
-        stop = shared.budget_end(state[0], budget)
-        solves = parallel.drain(active, together, alone, (lanes.each, stop), state[0], self.tile)
-        return (solves, self.over_lanes(Task.report, lanes.each, solves)), jnp.sum(
-            ~shared.is_finished(solves)
-        )
+
+        def one_round(carry: tuple[Array, Solve]) -> tuple[Array, Solve]:
+            inputs, solves = (lanes.each, shared.budget_end(carry[1], self.stride)), carry[1]
+            if self.block > 1:
+                return carry[0] + 1, together(inputs, solves, True, 0)
+            return carry[0] + 1, parallel.drain(active, together, alone, inputs, solves, self.tile)
+
+        solves, left = state[0], lambda solves: jnp.sum(~shared.is_finished(solves))
+        if self.tile > 1 or self.block > 1:
+            solves = solves._replace(
+                method=jax.vmap(shared.stepper.enter_lockstep)(solves.point, solves.method)
+            )
+        running = lambda carry: (carry[0] < budget) & (left(carry[1]) > 0)
+        _, solves = jax.lax.while_loop(running, one_round, (jnp.int32(0), solves))
+        solves = solves._replace(method=shared.stepper.leave_lockstep(solves.method))
+        return (solves, self.over_lanes(Task.report, lanes.each, solves)), left(solves)
 
     def results(self, state: tuple[Solve, Result]) -> Result:
         return state[1]
@@ -66,14 +85,16 @@ class Solves(parallel.Kernel):
         )
 
 
-def _together(task: Task, lanes: tuple[PyTree, Array], s: Solve, real: Array, floor: Array) -> Solve:
+def _together(
+    task: Task, block: int, lanes: tuple[PyTree, Array], s: Solve, real: Array, floor: Array
+) -> Solve:
     """One evaluation per trip, so that no solve waits for another's line search."""
     (each, stop), shared = lanes, task.solver()
     trip = jax.vmap(lambda each, s, on: task.of_lane(each).solver().trip(s, on, lockstep=True))
     review = jax.vmap(lambda each, s: task.of_lane(each).solver().review(s))
     return alternate(
         lambda s: jnp.sum(shared.is_stepping(s, stop) & real) > floor,
-        lambda s: trip(each, s, shared.is_stepping(s, stop)),
+        lambda s: loops.repeat(lambda s: trip(each, s, shared.is_stepping(s, stop)), s, block),
         lambda s: jnp.any(shared.is_paused(s)),
         lambda s: review(each, s),
         s,
@@ -95,13 +116,16 @@ def minimize_many(
     callback: Callable[[Result], Any] | None = None,
     derivative: str = "implicit",
     progress: bool | None = None,
+    mesh: jax.sharding.Mesh | None = None,
+    checkpoint: str | os.PathLike[str] | parallel.Checkpoint | None = None,
     **options: Any,
 ) -> Result:
-    """`minimize` from each start along the leading axis of `starts`, on every core.
+    """`minimize` from each start along the leading axis of `starts`, on every core and device.
 
     With `each`, a pytree with the same leading axis, solve i minimises `fun(x, each[i], *args)`; a single
-    start with a leading axis of 1 then serves all. The other options are `minimize`'s, and are shared.
-    Every field of the result has a leading axis, and `.best` is the lowest successful solve.
+    start with a leading axis of 1 then serves all. `mesh` and `checkpoint` are as in `simulate`. The other
+    options are `minimize`'s, and are shared. Every field of the result has a leading axis, and `.best` is the
+    lowest successful solve.
 
     >>> wells = lambda x: (x**2 - 1) ** 2 + 0.1 * x
     >>> fits = jo.minimize_many(wells, [-2.0, 2.0])
@@ -116,6 +140,10 @@ def minimize_many(
     footprint = tree.size(_begin.eval_shape(task, like.x0)) + task.cost.function.code.widest
     task = task.of_lane(None)
     if history or callback is not None or (derivative == "unrolled" and is_tracing()):
+        if mesh is not None or checkpoint is not None:
+            raise ValueError(
+                'mesh and checkpoint cannot be combined with history, callback or derivative="unrolled"'
+            )
         run, max_steps = single.traceable(callback), int(task.max_steps)
         parallel.require_memory(
             history * count * max_steps * tree.nbytes(like.x0), "the history", "lower max_steps"
@@ -124,11 +152,24 @@ def minimize_many(
             lambda x0, each: run(task.of_lane(each), x0, max_steps, history, callback, derivative)
         )(*lanes)
 
-    plan, tile = parallel.plan_uneven(count, footprint, task.work())
-    kernel = Solves(task.replace(mode=Mode.BATCHED if tile > 1 else Mode.SINGLE), tile)
-    if is_tracing():  # there are no threads to share the lanes between
-        plan = plan._replace(tile=count)
-    result = parallel.run(kernel, lanes, plan, work=plan.bundle, progress=progress, label="minimize_many")
+    plan, tile = parallel.plan_uneven(parallel.Devices.of(mesh), count, footprint, task.work())
+    stride = max(int(parallel.FIRST_CALL_WORK / (task.work() * plan.bundle)), LEAST_STRIDE)
+    if is_tracing():  # there are no threads to share the lanes between, and no calls to keep short
+        plan, stride = plan._replace(tile=math.ceil(count / len(plan.devices))), checks.COUNT_LIMIT - 1
+    identity = dict(
+        fun=task.cost, starts=lanes.x0, each=lanes.each, method=task.method, tol=(task.tol, task.norm)
+    )
+    identity |= dict(max_steps=task.max_steps, maximizing=task.cost.maximizing)
+    result = parallel.run(
+        Solves(task, np.int32(stride), tile, plan.block),
+        lanes,
+        plan,
+        work=plan.bundle,
+        label="minimize_many",
+        progress=progress,
+        checkpoint=checkpoint,
+        identity=identity,
+    )
     return jax.device_put(result)
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jaxopt2.core import arrays, checks, loops
 from jaxopt2.core.status import Status
-from jaxopt2.core.tracing import Traced, is_tracing, trace
+from jaxopt2.core.tracing import Traced, is_tracing, trace_loss
 from jaxopt2.core.tree import Array
 from jaxopt2.solve.result import History, Result
 
@@ -147,9 +147,7 @@ def _minimize(
     )
     other, x, extra = ends[0].astype(dtype), ends[-1].astype(dtype), arrays.as_arguments(args)
     checks.function("fun", fun)
-    with checks.evaluating("fun", x):
-        traced = trace(lambda x: fun(x, *extra), x, differentiated=True)
-    checks.real_scalar_output("fun", traced.code.output)
+    traced = trace_loss("fun", lambda x: fun(x, *extra), x)
     tol = None if tol is None else checks.number("tol", tol, 0)
     result = _solve(
         step, traced, x, other, tol, checks.count("max_steps", max_steps, minimum=0), bool(history)

@@ -17,8 +17,6 @@ from jaxopt2.solve import derivatives
 from jaxopt2.solve.result import History, Result
 from jaxopt2.solve.task import Task
 
-FIRST_CALL_WORK = 3e9  # about a second
-
 Callback = Callable[[Result], Any]
 
 
@@ -45,7 +43,7 @@ def eager(task: Task, x0: PyTree, history: bool, callback: Callback | None, prog
         task = jax.device_put(task)
         state, result = _call(Task.begin, task, x0), None
     else:  # most solves end within their first call, and so need one program only
-        pacer.budget = max(int(FIRST_CALL_WORK / task.work()), 1)
+        pacer.budget = max(int(parallel.FIRST_CALL_WORK / task.work()), 1)
         state, result = _call(_first, task, x0, np.int32(pacer.budget))
         if not _is_running(result):
             return result

@@ -3,9 +3,8 @@
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxopt2.core import arrays, tree
+from jaxopt2.core import arrays, checks, tree
 from jaxopt2.core.tracing import foreign
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.ensemble.estimate import Estimate
@@ -33,8 +32,8 @@ def expected_error(problem: Any, x_star: PyTree, x0: PyTree, learning_rate: Rate
         raise ValueError("expected_error needs a fixed x0, and takes neither metrics nor resume")
     local = Local(problem, x_star, "x_star")
     chain = Chain.exact(local, options.get("batch_size", 1), options.get("sampling", "iid"))
-    chain.predict(local, x0, learning_rate, 0, exact=False)  # checks x0 before the runs start
     start = arrays.as_params("x0", x0)
+    checks.same_shape("x0", start, "x_star", local.params)
     centre = tree.cast_like(local.params, start)
 
     def paired_loss(pair: tuple[PyTree, PyTree], row: PyTree) -> Array:
@@ -46,7 +45,7 @@ def expected_error(problem: Any, x_star: PyTree, x0: PyTree, learning_rate: Rate
     paired = FiniteSum.__new__(FiniteSum).replace(**vars(problem) | {"loss": foreign(paired_loss)})
     excess = lambda pair: tree.squared_norm(tree.subtract(pair[0], centre)) - tree.squared_norm(pair[1])
     both = (start, tree.subtract(start, centre))
+    options["keep_final"] = False
     runs = simulate(paired, sgd(learning_rate), both, metrics={"excess": excess}, **options)
     known = chain.predict(local, x0, learning_rate, runs.steps, exact=False).error
-    with np.errstate(invalid="ignore"):
-        return Estimate(runs["excess"].samples + known, runs.recorded)
+    return runs["excess"].shifted(known)

@@ -1,0 +1,120 @@
+"""A kernel compiled for a plan, and the workers that take its waves in turn."""
+
+import collections
+import threading
+import time
+from collections.abc import Callable
+from concurrent import futures
+
+import jax
+import numpy as np
+
+from jaxopt2.core.tree import PyTree
+from jaxopt2.parallel.host import is_key, to_host, with_keys
+from jaxopt2.parallel.kernel import Kernel
+from jaxopt2.parallel.machine import Plan
+from jaxopt2.parallel.pieces import Piece, merged, padded
+from jaxopt2.parallel.programs import compiled
+from jaxopt2.parallel.progress import CALL_SECONDS
+from jaxopt2.parallel.waves import Waves
+
+Condense = Callable[[int, PyTree], PyTree]
+
+
+class Job:
+    """Compiled on the calling thread, whose JAX settings are thread-local. Workers only execute."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        lanes: PyTree,
+        plan: Plan,
+        work: int,
+        condense: Condense,
+        pieces: list[Piece] | None,
+    ):
+        self.kernel, self.work, self.condense = kernel, work, condense
+        self.plan, self.devices = plan, plan.devices
+        self.waves = self.devices.replicate(Waves(kernel, plan.devices, plan.tile))
+        self.lanes, self.host_lanes = lanes, jax.tree.leaves(to_host(lanes))
+        self.count = len(jax.tree.leaves(lanes)[0])
+        self.x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+
+        split, options = self.devices.sharding(split=True), plan.compiler_options
+        wave = jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct((plan.wave, *a.shape[1:]), a.dtype, sharding=split), lanes
+        )
+        self.init = compiled(Waves.init, self.waves, wave, options=options)
+        self.state = self.init.output
+        self.advance = compiled(
+            Waves.advance, self.waves, wave, self.state, np.int32(0), options=options, donate=2
+        )
+        self.threads = plan.threads if self.init.can_share_cores and self.advance.can_share_cores else 1
+
+        self.pieces = pieces or [Piece(0, self.count, work, [])]
+        self.pause_wanted = self.paused = False  # processes agree before any is `paused`
+        self.done, self.lock = 0, threading.Lock()
+
+    @property
+    def is_finished(self) -> bool:
+        return not any(piece.left for piece in self.pieces)
+
+    def results(self) -> PyTree:
+        """Of a finished job."""
+        one_lane = lambda a: a if is_key(a) else np.broadcast_to(np.zeros((), a.dtype), (1, *a.shape[1:]))
+        like = self.condense(0, jax.tree.map(one_lane, self.kernel.results(self.state)))
+        return with_keys(jax.tree.unflatten(jax.tree.structure(like), self.pieces[0].arrays), like)
+
+    def work_until(self, pause: Callable[[], bool], report: Callable[[float], None]) -> None:
+        """Advance `pieces` until the end or a `pause`, and `report` the part that is done."""
+        waiting = collections.deque(part for p in self.pieces if p.left for part in p.cut(self.plan.wave))
+        self.done = sum((p.stop - p.first) * (self.work - p.left) for p in self.pieces)
+        self.pause_wanted = self.paused = False
+        served = [piece for piece in self.pieces if not piece.left]
+        with futures.ThreadPoolExecutor(self.threads) as pool:
+            workers: list[futures.Future] = []
+            try:
+                workers += (pool.submit(self._serve, waiting, served) for _ in range(self.threads))
+                while True:
+                    ended, running = futures.wait(workers, CALL_SECONDS, futures.FIRST_EXCEPTION)
+                    report(self.done / (self.count * self.work))
+                    if not running or any(worker.exception() for worker in ended):
+                        break
+                    self.pause_wanted = pause()
+            finally:
+                self.pause_wanted = True
+        for worker in workers:
+            worker.result()
+        self.pieces = merged([*served, *waiting])
+
+    def _serve(self, waiting: collections.deque[Piece], served: list[Piece]) -> None:
+        with jax.enable_x64(self.x64):
+            while not self.paused:
+                with self.lock:
+                    if not waiting:
+                        return
+                    piece = waiting.popleft()
+                served.append(self._advanced(piece))
+
+    def _advanced(self, piece: Piece) -> Piece:
+        """A piece of at most one wave, taken to its end or to the next pause."""
+        size, left, pacer = piece.stop - piece.first, piece.left, self.advance.pacer
+        lanes = self._upload([a[piece.first : piece.stop] for a in self.host_lanes], self.lanes)
+        state = self._upload(piece.arrays, self.state) if piece.arrays else self.init(self.waves, lanes)
+        while left and not self.paused:
+            budget, going = self.devices.least(pacer.budget, not self.pause_wanted)
+            before, began = left, time.perf_counter()
+            state, remaining = self.advance(self.waves, lanes, state, np.int32(budget))
+            left = int(to_host(remaining).max())
+            if left:
+                pacer.observe(budget, time.perf_counter() - began)
+            with self.lock:
+                self.done, self.paused = self.done + size * (before - left), self.paused or not going
+        value = jax.tree.map(lambda a: a[:size], to_host(state if left else self.kernel.results(state)))
+        return piece._replace(
+            left=left, arrays=jax.tree.leaves(value if left else self.condense(piece.first, value))
+        )
+
+    def _upload(self, arrays: list[np.ndarray], like: PyTree) -> PyTree:
+        wave = self.devices.scatter([padded(a, self.plan.wave) for a in arrays])
+        return with_keys(jax.tree.unflatten(jax.tree.structure(like), wave), like)
