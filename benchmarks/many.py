@@ -10,8 +10,7 @@ import optimistix
 
 import jaxopt2 as jo
 from benchmarks import solver_peers as peers
-from benchmarks.objectives import denoise, logistic, quartic, rosenbrock
-from benchmarks.sgd_peers import logistic_data
+from benchmarks.objectives import denoise, logistic, logistic_data, quartic, rosenbrock
 from benchmarks.timing import race, row, table
 
 TOL = 1e-6

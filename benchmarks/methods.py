@@ -12,7 +12,7 @@ from scipy.optimize import elementwise
 from sklearn.linear_model import Lasso
 
 import jaxopt2 as jo
-from benchmarks.sgd_peers import logistic_data
+from benchmarks.objectives import logistic_data
 from benchmarks.solver_peers import jaxopt
 from benchmarks.timing import race, row, seconds, table
 

@@ -30,3 +30,10 @@ def quartic(n):
     return lambda x: jnp.sum((x - rest) ** 2 + (x - rest) ** 4) + 5 * jnp.sum(jnp.diff(x) ** 2), np.full(
         n, 2.0
     )
+
+
+def logistic_data(n, p, seed=0):
+    rng = np.random.default_rng(seed)
+    X = (rng.standard_normal((n, p)) / np.sqrt(p)).astype("float32")
+    y = (rng.random(n) < 1 / (1 + np.exp(-X @ rng.standard_normal(p)))).astype("float32")
+    return X, y

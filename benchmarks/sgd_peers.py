@@ -8,13 +8,6 @@ import numpy as np
 import optax
 
 
-def logistic_data(n, p, seed=0):
-    rng = np.random.default_rng(seed)
-    X = (rng.standard_normal((n, p)) / np.sqrt(p)).astype("float32")
-    y = (rng.random(n) < 1 / (1 + np.exp(-X @ rng.standard_normal(p)))).astype("float32")
-    return X, y
-
-
 def logistic_loss(w, row):
     x, y = row
     z = x @ w

@@ -6,7 +6,8 @@ import numpy as np
 import optax
 
 import jaxopt2 as jo
-from benchmarks.sgd_peers import logistic_data, logistic_loss, numba_ensemble, optax_ensemble
+from benchmarks.objectives import logistic_data
+from benchmarks.sgd_peers import logistic_loss, numba_ensemble, optax_ensemble
 from benchmarks.timing import race, row, summarise, table
 
 RATE = 0.01

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -66,11 +67,13 @@ def sharded_fit():
     sharding = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("rows",)), jax.P("rows"))
     X, y, w = (jax.make_array_from_callback(a.shape, sharding, a.__getitem__) for a in regression_data())
     problem = jo.problems.poisson(X, y, weights=w)
-    fit = jo.minimize(problem, np.zeros(3))
-    jo.problems.finite_sum.WHOLE_NUMBERS = jo.problems.finite_sum.CHUNK_NUMBERS = 300
-    solve = (
-        jax.jit(lambda problem: jo.minimize(problem, np.zeros(3), jo.newton_cg()).x).lower(problem).compile()
-    )
+    fit = jo.minimize(problem, jnp.zeros(3))
+    with mock.patch.multiple(jo.problems.finite_sum, WHOLE_NUMBERS=300, CHUNK_NUMBERS=300):
+        solve = (
+            jax.jit(lambda problem: jo.minimize(problem, np.zeros(3), jo.newton_cg()).x)
+            .lower(problem)
+            .compile()
+        )
     gathers = any(word in solve.as_text() for word in ("all-gather", "all-to-all", "collective-permute"))
     return {
         "fit": fit.x,
@@ -89,6 +92,10 @@ def on_virtual_devices(folder):
     three = jax.sharding.Mesh(jax.devices()[2:5], ("any name",))
     report(folder / "8", ensembles() | solves() | sharded_fit())
     report(folder / "3", ensembles(mesh=three) | solves(mesh=three))
+    with jax.set_mesh(jax.make_mesh((8,), ("rows",))):
+        report(folder / "explicit", ensembles() | sharded_fit())
+    wide = jo.problems.least_squares(np.eye(30), np.ones(30))  # batched LAPACK on every device would deadlock
+    assert np.allclose(jo.simulate(wide, jo.newton(), np.ones(30), steps=2, runs=2000).final, 1)
     square = jax.make_mesh((2, 2), ("a", "b"), devices=jax.devices()[:4])
     report(folder / "traced", jax.jit(jax.value_and_grad(lambda rate: mean_error(rate, mesh=square)))(0.05))
 

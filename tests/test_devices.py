@@ -36,7 +36,7 @@ def assert_agrees(results, expected):
 def test_three_and_eight_devices_agree_with_one(tmp_path, on_one_device):
     jobs.finish(jobs.start("on_virtual_devices", tmp_path))
     assert_agrees(on_one_device, on_one_device)
-    for devices in "38":
+    for devices in ("3", "8", "explicit"):
         assert_agrees(pickle.loads((tmp_path / devices).read_bytes()), on_one_device)
     traced = pickle.loads((tmp_path / "traced").read_bytes())
     np.testing.assert_allclose(traced, jax.jit(jax.value_and_grad(jobs.mean_error))(0.05), rtol=1e-4)

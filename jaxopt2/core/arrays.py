@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt2.core.checks import COUNT_LIMIT
+from jaxopt2.core.sharding import automatic
 from jaxopt2.core.tracing import is_traced
 from jaxopt2.core.tree import Array, PyTree
 
@@ -60,19 +61,7 @@ def as_array(name: str, value: Any, *, inexact: bool = False, finite: bool = Tru
         return jax.device_put(host)
     if not isinstance(value, jax.core.Tracer):
         _check_values(name, value, finite)
-    value = _placed_by_compiler(value)
     return value if value.dtype == dtype and not jax.typeof(value).weak_type else value.astype(dtype)
-
-
-def _placed_by_compiler(array: jax.Array) -> jax.Array:
-    """The same shards, with their mesh's axes automatic: explicit ones would have to be spelt out in every loop."""
-    sharding = jax.typeof(array).sharding
-    if isinstance(array, jax.core.Tracer) or not sharding.mesh.explicit_axes:
-        return array
-    mesh = array.sharding.mesh  # type: ignore[attr-defined]
-    return jax.device_put(
-        array, jax.NamedSharding(jax.sharding.Mesh(mesh.devices, mesh.axis_names), sharding.spec)
-    )
 
 
 def _check_values(name: str, array: Array, finite: bool) -> None:
@@ -85,7 +74,9 @@ def _check_values(name: str, array: Array, finite: bool) -> None:
 def as_params(name: str, value: Any, *, finite: bool = True) -> PyTree:
     """A pytree of floating-point arrays. A list of numbers is one array."""
     params = jax.tree.map(
-        lambda leaf: as_array(name, leaf, inexact=True, finite=finite), value, is_leaf=_is_number_list
+        lambda leaf: automatic(as_array(name, leaf, inexact=True, finite=finite)),
+        value,
+        is_leaf=_is_number_list,
     )
     if not any(leaf.size for leaf in jax.tree.leaves(params)):
         raise ValueError(f"{name} is empty")

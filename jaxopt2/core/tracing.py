@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxopt2.core import backend, checks
+from jaxopt2.core import backend, checks, sharding
 from jaxopt2.core.fingerprint import digest, fingerprint
 from jaxopt2.core.node import Node, static
 from jaxopt2.core.tree import PyTree
@@ -88,6 +88,7 @@ def trace(function: Callable[..., PyTree], *args: PyTree, differentiated: bool =
     derivative rules are part of what identifies the function.
     """
     held, structure = jax.tree.flatten(foreign(function))
+    held = list(map(sharding.automatic, held))
 
     def call(held: list[Any], *args: PyTree) -> PyTree:  # new each time, because `make_jaxpr` caches too
         return jax.tree.unflatten(structure, held)(*args)
@@ -96,8 +97,10 @@ def trace(function: Callable[..., PyTree], *args: PyTree, differentiated: bool =
         closed, output = jax.make_jaxpr(call, return_shape=True)(held, *args)
     constants = [*closed.consts, *held]
 
+    mesh = sharding.explicit_mesh(constants)
+
     def evaluate(constants: list[Any], *args: PyTree) -> list[Any]:
-        n = len(closed.consts)
+        n, args = len(closed.consts), args if mesh is None else sharding.replicated(args, mesh)
         return jax.core.eval_jaxpr(closed.jaxpr, constants[:n], *constants[n:], *jax.tree.leaves(args))
 
     found = fingerprint(closed.jaxpr)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt2 import parallel
-from jaxopt2.core import arrays, checks, tree
+from jaxopt2.core import arrays, checks, sharding, tree
 from jaxopt2.core.frozen import Frozen
 from jaxopt2.core.node import Node, static
 from jaxopt2.core.rule import Optimizer, as_rule
@@ -96,6 +96,7 @@ def simulate(
     return run_ensemble(problem, as_rule("optimizer", optimizer), {}, x0, **options)
 
 
+@parallel.on_its_own_mesh
 def run_ensemble(
     problem: Problem, source: Any, settings: dict[str, Array], x0: PyTree, **options: Any
 ) -> Ensemble:
@@ -108,7 +109,7 @@ def run_ensemble(
     steps, runs = checks.count("steps", given.steps), checks.count("runs", given.runs)
     batch_size, resume = checks.count("batch_size", given.batch_size), given.resume
     start, params = _start(x0)
-    problem = problem.traced(params)
+    problem = jax.tree.map(sharding.automatic, problem.traced(params))
     scheme, metrics = (
         problem.scheme(given.sampling, batch_size),
         Metrics.of(given.metrics, given.x_star, params),

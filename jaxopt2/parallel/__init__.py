@@ -1,7 +1,7 @@
 """The layer that knows the hardware: it runs one pure kernel over tiles, threads and devices, or inline."""
 
 from jaxopt2.parallel.checkpoint import Checkpoint
-from jaxopt2.parallel.devices import Devices
+from jaxopt2.parallel.devices import Devices, on_its_own_mesh
 from jaxopt2.parallel.kernel import Kernel
 from jaxopt2.parallel.machine import Plan, plan, plan_uneven, require_memory, single_options
 from jaxopt2.parallel.programs import compiled
@@ -19,6 +19,7 @@ __all__ = [
     "Progress",
     "compiled",
     "drain",
+    "on_its_own_mesh",
     "plan",
     "plan_uneven",
     "require_memory",

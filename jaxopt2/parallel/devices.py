@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -13,6 +13,8 @@ from jaxopt2.core import backend
 from jaxopt2.core.tracing import is_tracing
 from jaxopt2.core.tree import PyTree
 from jaxopt2.parallel.host import hash_of, to_host
+
+Driver = TypeVar("Driver", bound=Callable[..., Any])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +43,10 @@ class Devices:
     @property
     def span_processes(self) -> bool:
         return len({device.process_index for device in self.members}) > 1
+
+    def one_per_process(self) -> "Devices":
+        members = tuple({device.process_index: device for device in self.members}.values())
+        return self if len(members) == len(self) else Devices(members, (len(members),))
 
     @functools.cached_property
     def mesh(self) -> Mesh:
@@ -97,6 +103,19 @@ class Devices:
         local = [d for d in self.members if d.process_index == jax.process_index()]
         limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in local]
         return self.least(min(limits) >> 20)[0] << 20 or None
+
+
+def on_its_own_mesh(driver: Driver) -> Driver:
+    """An eager call inside `jax.set_mesh` takes that mesh as its `mesh`, and lays out its lanes by itself."""
+
+    @functools.wraps(driver)
+    def call(*args: Any, **options: Any) -> Any:
+        if is_tracing() or (ambient := jax.sharding.get_mesh()).empty:
+            return driver(*args, **options)
+        with jax.set_mesh(None):
+            return driver(*args, **options | {"mesh": options.get("mesh") or ambient})
+
+    return call  # type: ignore[return-value]
 
 
 def _same(tree: PyTree) -> PyTree:

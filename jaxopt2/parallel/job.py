@@ -7,13 +7,14 @@ from collections.abc import Callable
 from concurrent import futures
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxopt2.core.tree import PyTree
 from jaxopt2.parallel.host import is_key, to_host, with_keys
 from jaxopt2.parallel.kernel import Kernel
 from jaxopt2.parallel.machine import Plan
-from jaxopt2.parallel.pieces import Piece, merged, padded
+from jaxopt2.parallel.pieces import Piece, Shelf, padded
 from jaxopt2.parallel.programs import compiled
 from jaxopt2.parallel.progress import CALL_SECONDS
 from jaxopt2.parallel.waves import Waves
@@ -34,26 +35,30 @@ class Job:
         pieces: list[Piece] | None,
     ):
         self.kernel, self.work, self.condense = kernel, work, condense
-        self.plan, self.devices = plan, plan.devices
-        self.waves = self.devices.replicate(Waves(kernel, plan.devices, plan.tile))
         self.lanes, self.host_lanes = lanes, jax.tree.leaves(to_host(lanes))
         self.count = len(jax.tree.leaves(lanes)[0])
         self.x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        self._compile(plan)
+        if not (self.init.can_share_cores and self.advance.can_share_cores):
+            self._compile(plan._replace(devices=plan.devices.one_per_process()))
+            self.threads = 1
+        self.kept = condense(0, jax.tree.map(_two_lanes, kernel.results(self.state)))
+        self.shelf = Shelf(jax.tree.leaves(to_host(self.kept)), self.count)
+        self.pieces = list(map(self.shelf.put, pieces or [Piece(0, self.count, work, [])]))
+        self.pause_wanted = self.paused = False  # processes agree before any is `paused`
+        self.done, self.lock = 0, threading.Lock()
 
+    def _compile(self, plan: Plan) -> None:
+        self.plan, self.devices, self.threads = plan, plan.devices, plan.threads
+        self.waves = self.devices.replicate(Waves(self.kernel, plan.devices, plan.tile))
         split, options = self.devices.sharding(split=True), plan.compiler_options
-        wave = jax.tree.map(
-            lambda a: jax.ShapeDtypeStruct((plan.wave, *a.shape[1:]), a.dtype, sharding=split), lanes
-        )
+        like = lambda a: jax.ShapeDtypeStruct((plan.wave, *a.shape[1:]), a.dtype, sharding=split)
+        wave = jax.tree.map(like, self.lanes)
         self.init = compiled(Waves.init, self.waves, wave, options=options)
         self.state = self.init.output
         self.advance = compiled(
             Waves.advance, self.waves, wave, self.state, np.int32(0), options=options, donate=2
         )
-        self.threads = plan.threads if self.init.can_share_cores and self.advance.can_share_cores else 1
-
-        self.pieces = pieces or [Piece(0, self.count, work, [])]
-        self.pause_wanted = self.paused = False  # processes agree before any is `paused`
-        self.done, self.lock = 0, threading.Lock()
 
     @property
     def is_finished(self) -> bool:
@@ -61,9 +66,7 @@ class Job:
 
     def results(self) -> PyTree:
         """Of a finished job."""
-        one_lane = lambda a: a if is_key(a) else np.broadcast_to(np.zeros((), a.dtype), (1, *a.shape[1:]))
-        like = self.condense(0, jax.tree.map(one_lane, self.kernel.results(self.state)))
-        return with_keys(jax.tree.unflatten(jax.tree.structure(like), self.pieces[0].arrays), like)
+        return with_keys(jax.tree.unflatten(jax.tree.structure(self.kept), self.pieces[0].arrays), self.kept)
 
     def work_until(self, pause: Callable[[], bool], report: Callable[[float], None]) -> None:
         """Advance `pieces` until the end or a `pause`, and `report` the part that is done."""
@@ -85,7 +88,7 @@ class Job:
                 self.pause_wanted = True
         for worker in workers:
             worker.result()
-        self.pieces = merged([*served, *waiting])
+        self.pieces = self.shelf.merged([*served, *waiting])
 
     def _serve(self, waiting: collections.deque[Piece], served: list[Piece]) -> None:
         with jax.enable_x64(self.x64):
@@ -94,7 +97,7 @@ class Job:
                     if not waiting:
                         return
                     piece = waiting.popleft()
-                served.append(self._advanced(piece))
+                served.append(self.shelf.put(self._advanced(piece)))
 
     def _advanced(self, piece: Piece) -> Piece:
         """A piece of at most one wave, taken to its end or to the next pause."""
@@ -118,3 +121,7 @@ class Job:
     def _upload(self, arrays: list[np.ndarray], like: PyTree) -> PyTree:
         wave = self.devices.scatter([padded(a, self.plan.wave) for a in arrays])
         return with_keys(jax.tree.unflatten(jax.tree.structure(like), wave), like)
+
+
+def _two_lanes(like: jax.ShapeDtypeStruct) -> PyTree:
+    return (jnp if is_key(like) else np).zeros((2, *like.shape[1:]), like.dtype)

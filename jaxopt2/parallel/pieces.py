@@ -22,25 +22,36 @@ class Piece(NamedTuple):
             yield Piece(first, min(first + size, self.stop), self.left, arrays)
 
 
-def merged(pieces: Iterable[Piece]) -> list[Piece]:
-    """All the pieces of a job in order, with neighbours joined where both are finished or neither has begun."""
-    stage = lambda piece: "finished" if not piece.left else piece.first if piece.arrays else "waiting"
-    groups = itertools.groupby(sorted(pieces, key=lambda piece: piece.first), stage)
-    return [_joined(list(group)) for _, group in groups]
+class Shelf:
+    """Room for the finished lanes, so that large results are never held twice."""
 
+    def __init__(self, two_lanes: list[np.ndarray], count: int):
+        """`two_lanes` is what is kept of the first two. An array with fewer rows sums lanes up, and needs none."""
+        self.room = [np.empty((count, *a.shape[1:]), a.dtype) if len(a) == 2 else None for a in two_lanes]
 
-def _joined(pieces: list[Piece]) -> Piece:
-    """It empties the pieces as it copies them, so that large results are never held twice."""
-    if len(pieces) == 1:
-        return pieces[0]
-    arrays = []
-    while pieces[0].arrays:
-        model, row = pieces[0].arrays[0], 0
-        arrays.append(np.empty((sum(len(p.arrays[0]) for p in pieces), *model.shape[1:]), model.dtype))
-        for piece in pieces:
-            part = piece.arrays.pop(0)
-            arrays[-1][row : (row := row + len(part))] = part
-    return pieces[0]._replace(stop=pieces[-1].stop, arrays=arrays)
+    def put(self, piece: Piece) -> Piece:
+        if piece.left:
+            return piece
+        for room, array in zip(self.room, piece.arrays):
+            if room is not None:
+                room[piece.first : piece.stop] = array
+        return self._joined([piece])
+
+    def merged(self, pieces: Iterable[Piece]) -> list[Piece]:
+        """All the pieces of a job in order, with neighbours joined where both are finished or neither has begun."""
+        stage = lambda piece: "finished" if not piece.left else piece.first if piece.arrays else "waiting"
+        groups = itertools.groupby(sorted(pieces, key=lambda piece: piece.first), stage)
+        return [self._joined(list(group)) for _, group in groups]
+
+    def _joined(self, pieces: list[Piece]) -> Piece:
+        whole = pieces[0]._replace(stop=pieces[-1].stop)
+        if whole.left:
+            return whole
+        parts = zip(self.room, zip(*(piece.arrays for piece in pieces)))
+        arrays = [
+            np.concatenate(part) if room is None else room[whole.first : whole.stop] for room, part in parts
+        ]
+        return whole._replace(arrays=arrays)
 
 
 def padded(array: np.ndarray, size: int) -> np.ndarray:

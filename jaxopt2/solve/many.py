@@ -106,6 +106,7 @@ def _alone(task: Task, lane: tuple[PyTree, Array], s: Solve) -> Solve:
     return task.of_lane(each).solver().advance(s, stop - s.steps)
 
 
+@parallel.on_its_own_mesh
 def minimize_many(
     fun: Callable[..., Any],
     starts: PyTree,
