@@ -1,6 +1,6 @@
 """Differentiable optimisers on JAX, and thousands of runs of them at once."""
 
-from jaxopt2 import distances, inference, plot, problems, prox, sampling, schedules, theory
+from jaxopt2 import distances, inference, interop, plot, problems, prox, sampling, schedules, theory
 from jaxopt2.core.rule import iterate
 from jaxopt2.core.status import Status
 from jaxopt2.descent import line_search
@@ -59,6 +59,7 @@ __all__ = [
     "heavy_ball",
     "implicit_sgd",
     "inference",
+    "interop",
     "iterate",
     "lbfgs",
     "lbfgsb",

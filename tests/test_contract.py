@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as orbax
 import pytest
+from flax import serialization
 
 import jaxopt2 as jo
 from tests.references import descend
@@ -106,3 +108,25 @@ def test_works_in_chain_and_inject_hyperparams(factory, setting):
 def test_defaults_may_arrive_as_tracers(factory):
     injected = descend(optax.inject_hyperparams(factory)(learning_rate=0.1), bowl, start(), 3)[0]
     np.testing.assert_allclose(injected["w"], descend(factory(0.1), bowl, start(), 3)[0]["w"], rtol=1e-4)
+
+
+@every_optimizer
+def test_state_round_trips_through_flax_and_orbax(factory, setting, tmp_path):
+    optimizer = factory(setting)
+    _, state = descend(optimizer, bowl, start(), 3)
+    saved, blank = {"state": state, "params": start()}, {"state": optimizer.init(start()), "params": start()}
+    chex.assert_trees_all_equal(
+        serialization.from_bytes(blank, serialization.to_bytes(saved)), saved, strict=True
+    )
+    with orbax.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", saved)
+        checkpointer.wait_until_finished()
+        chex.assert_trees_all_equal(checkpointer.restore(tmp_path / "saved", blank), saved, strict=True)
+
+
+@every_optimizer
+def test_half_precision_trains(factory, setting):
+    params = start(jnp.float16) | {"b": jnp.array(-1, jnp.bfloat16)}
+    trained, state = descend(factory(setting), bowl, params, 300)
+    chex.assert_trees_all_equal_dtypes(trained, params, jo.iterate(state, trained))
+    assert bowl(jo.iterate(state, trained)) < 0.002 * bowl(params)
