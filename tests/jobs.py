@@ -69,6 +69,7 @@ def sharded_fit():
     problem = jo.problems.poisson(X, y, weights=w)
     fit = jo.minimize(problem, jnp.zeros(3))
     with mock.patch.multiple(jo.problems.finite_sum, WHOLE_NUMBERS=300, CHUNK_NUMBERS=300):
+        jo.problems.finite_sum._mean_loss.clear_cache()
         solve = (
             jax.jit(lambda problem: jo.minimize(problem, np.zeros(3), jo.newton_cg()).x)
             .lower(problem)

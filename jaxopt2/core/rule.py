@@ -6,7 +6,7 @@ import jax
 import optax
 
 from jaxopt2.core.node import Node
-from jaxopt2.core.tracing import foreign
+from jaxopt2.core.tracing import foreign, holds_foreign_code, is_tracing
 from jaxopt2.core.tree import PyTree
 
 Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
@@ -24,11 +24,23 @@ class Rule(Node):
     def __call__(
         self, grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, PyTree]:
-        return self.update(grads, state, params, **extra)
+        if self.reads_extras or is_tracing() or holds_foreign_code(self):
+            return self.update(grads, state, params, **extra)
+        return _compiled_update(self, grads, state, params)
+
+    @property
+    def reads_extras(self) -> bool:
+        """If not, an eager `update` can be one compiled call."""
+        return True
 
     def optimizer(self) -> Optimizer:
         """The optax transformation, which is a pytree of the hyper-parameters."""
         return Optimizer(Init(self), self)  # type: ignore[arg-type]
+
+
+@jax.jit
+def _compiled_update(rule: Rule, grads: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+    return rule.update(grads, state, params)
 
 
 class Init(Node):

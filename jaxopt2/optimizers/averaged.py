@@ -25,6 +25,10 @@ class Averaged(Rule):
     inner: Rule
     start: Array
 
+    @property
+    def reads_extras(self) -> bool:
+        return self.inner.reads_extras
+
     def init(self, params: PyTree) -> AveragedState:
         mean = jax.tree.map(
             lambda x: jnp.array(x, jnp.promote_types(jnp.result_type(x), jnp.float32)), params

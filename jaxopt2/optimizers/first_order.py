@@ -58,6 +58,8 @@ class FirstOrder(Rule):
     scaling: Scaling | None = None
     debias: bool = static(default=False)
 
+    reads_extras = False
+
     def init(self, params: PyTree) -> FirstOrderState:
         counted = self.debias or any(map(callable, (self.learning_rate, self.momentum, self.lookahead)))
         scaling, ahead = self.scaling, self.lookahead is not None

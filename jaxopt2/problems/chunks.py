@@ -32,6 +32,7 @@ def mean_in_chunks(mean: Callable[[Batch], PyTree], whole: Batch, rows: int) -> 
         )
         return tree.scale(stretches * count / n, mean(Batch(whole.loss, *jax.tree.map(cut, columns))))
 
+    # Derivatives work each chunk out again, and so keep nothing of it.
     chunk = jax.checkpoint(lambda i: share(i * size, size), prevent_cse=False)
     like = jax.eval_shape(chunk, 0)
     total = jax.tree.map(lambda a: jnp.zeros(a.shape, jnp.promote_types(a.dtype, jnp.float32)), like)

@@ -12,7 +12,7 @@ from jaxopt2.core.tracing import foreign, is_traced, trace, trace_loss
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.problems.base import Batch, Problem, Ticket, key_like
 from jaxopt2.problems.chunks import mean_in_chunks
-from jaxopt2.sampling.bits import U32, as_key, as_words, threefry
+from jaxopt2.sampling.bits import U32, Words, as_key, as_words, threefry
 from jaxopt2.sampling.draws import Draws
 from jaxopt2.sampling.schemes import Scheme, as_scheme, gather
 
@@ -57,16 +57,8 @@ class FiniteSum(Problem):
 
     def __call__(self, params: PyTree, key: Any = 0) -> Array:
         """The mean loss. A stochastic loss gets one key per row, derived from `key`."""
-        keys = as_key(threefry(as_words(key), jnp.arange(self.n), U32(0))) if self.stochastic else None
-        whole, params = (
-            Batch(self.loss, self.data, self.normalised().weights, keys),
-            arrays.stack_lists(params),
-        )
-        widest = trace(whole, params).code.widest if self.n > CHUNK_ROWS else 0
-        if widest <= WHOLE_NUMBERS:
-            return whole(params)
-        # Derivatives work each chunk out again, and so keep nothing of it.
-        return mean_in_chunks(lambda batch: batch(params), whole, self.n * CHUNK_NUMBERS // widest)
+        params = arrays.stack_lists(params)
+        return _mean_loss(self.traced(params), params, as_words(key) if self.stochastic else None)
 
     def gradient(self, params: PyTree) -> PyTree:
         """∇g, a chunk of rows at a time, so that many runs can take it at once."""
@@ -96,3 +88,14 @@ class FiniteSum(Problem):
         if (factor := scheme.weight(ticket.drawn)) is not None:
             weights = factor if weights is None else weights * factor
         return Batch(self.loss, rows, weights, ticket.keys)
+
+
+@jax.jit
+def _mean_loss(problem: FiniteSum, params: PyTree, key: Words | None) -> Array:
+    """Jitted, so that all but the loss of one row is traced just once."""
+    keys = None if key is None else as_key(threefry(key, jnp.arange(problem.n), U32(0)))
+    whole = Batch(problem.loss, problem.data, problem.weights, keys)
+    widest = trace(whole, params).code.widest if problem.n > CHUNK_ROWS else 0
+    if widest <= WHOLE_NUMBERS:
+        return whole(params)
+    return mean_in_chunks(lambda batch: batch(params), whole, problem.n * CHUNK_NUMBERS // widest)
