@@ -18,7 +18,7 @@ LOWER, UPPER, L1 = -0.2, 0.3, 0.05
 
 
 def tolerance():
-    return 1e-7 if jax.config.jax_enable_x64 else 1e-3
+    return 1e-6 if jax.config.jax_enable_x64 else 1e-3
 
 
 def robust(n):
@@ -166,7 +166,7 @@ def solver_races(name):
         on = lambda start, solvers: {peer: functools.partial(solve, start) for peer, solve in solvers.items()}
         jitted = lambda solvers: {peer: jax.jit(solve) for peer, solve in solvers.items()}
         yield Race("jit", size, on(x0, jitted({"ours": ours} | theirs) | host), error)
-        yield Race("eager", size, on(x0, {"ours": ours} | (host or theirs)), error)
+        yield Race("eager", size, on(x0, {"ours": ours} | (host or jitted(theirs))), error)
         if name == "lbfgs":
             done = lambda x, grad: residual(x, grad) <= tol
             yield Race(

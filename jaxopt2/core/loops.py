@@ -59,6 +59,21 @@ def differentiated_as(
     return function
 
 
+def rarely(needed: Array, change: Callable[[T, PyTree], T], state: T, inputs: PyTree) -> T:
+    """`change(state, inputs)` if `needed`, else `state`.
+
+    `cond` would copy a large state, and under `vmap` always evaluate the change. A loop of at most one turn works
+    in place, and only when some lane needs it.
+    """
+
+    def once(given: tuple[Array, T, PyTree]) -> T:
+        tied = lambda flag: jax.lax.optimization_barrier((flag, given[2]))[1]  # or XLA hoists the work out
+        return jax.lax.while_loop(lambda c: c[0], lambda c: (False, change(c[1], tied(c[0]))), given[:2])[1]
+
+    branching = lambda a: jax.lax.cond(a[0], change, lambda state, _: state, *a[1:])
+    return differentiated_as(once, branching)((needed, state, inputs))
+
+
 def map_in_chunks(function: Callable[[PyTree], PyTree], xs: PyTree, chunk: int) -> PyTree:
     """`vmap`, over at most `chunk` entries at a time."""
     if len(jax.tree.leaves(xs)[0]) <= chunk:

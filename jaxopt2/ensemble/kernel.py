@@ -19,6 +19,7 @@ from jaxopt2.sampling.draws import Draws, Purpose, stream
 from jaxopt2.sampling.schemes import Scheme
 
 SETTLE_EVERY = 16
+SHORT_ROW = 8 if jax.__version_info__ < (0, 11) else 0  # jax 0.10 is slow over the short rows of many matrices
 
 
 class Run(NamedTuple):
@@ -118,7 +119,13 @@ class Simulation(Kernel):
         step, recorded = jnp.full(len(diverged), step), jnp.full(len(diverged), recorded)
         return Tile(step, recorded, run, records, points if self.keep_final else None, diverged)
 
-    def run_axes(self, lanes: Lane, draws: Draws) -> Run:
+    def run_axes(self, lanes: Lane, draws: Draws, run: Run) -> Run:
+        """Where the lanes lie while stepping: first, last where rows are short, or nowhere in what all share."""
+        place = lambda a: a.ndim - 1 if a.ndim > 2 and a.shape[-1] < SHORT_ROW else 0
+        axes = Run(*jax.tree.map(place, run[:2]), 0)
+        if not jax.tree.leaves(run.optimizer):
+            return axes
+
         def some_steps(inputs: tuple[Lane, Ticket]) -> Run:
             lane, ticket = inputs
             return jax.lax.fori_loop(
@@ -126,11 +133,11 @@ class Simulation(Kernel):
             )
 
         tickets = jax.eval_shape(lambda: self.ticket(self.problem.draw(self.scheme, draws), 0))
-        return Run(0, 0, varying_axes(some_steps, (lanes, tickets)).optimizer)
+        return axes._replace(optimizer=varying_axes(some_steps, (lanes, tickets)).optimizer)
 
     def advance(self, lanes: Lane, state: Tile, budget: Array) -> tuple[Tile, Array]:
         count, draws = len(lanes.number), Draws.of(self.key, lanes.number, self.batch_size)
-        axes: Any = 0 if not jax.tree.leaves(state.run.optimizer) else self.run_axes(lanes, draws)
+        axes: Any = self.run_axes(lanes, draws, state.run)
         step_runs = jax.vmap(self.step, (0, axes, 0), axes)
         report = jax.vmap(lambda run: iterate(run.optimizer, run.params), (axes,), axis_size=count)
         stop = state.step[0] + budget.astype(U32)
@@ -164,8 +171,8 @@ class Simulation(Kernel):
             return loops.while_loop(is_due, record, s._replace(step=end, run=run), limit(1))
 
         is_due = lambda s: self.record_at[s.recorded] == s.step
-        shared = lambda axis, part: part if axis == 0 else jax.tree.map(lambda a: a[0], part)
-        run = jax.tree.map(shared, axes, state.run, is_leaf=lambda axis: axis is None)
+        placed = lambda axis, part: jax.tree.map(lambda a: a[0] if axis is None else jnp.moveaxis(a, 0, axis), part)
+        run = jax.tree.map(placed, axes, state.run, is_leaf=lambda axis: axis is None)
         s = Tile(state.step[0], state.recorded[0], run, state.records, None, None)
         segments = (self.span or 0) // self.block + len(self.record_at) + 1
         s = loops.while_loop(lambda s: s.step < stop, segment, s, limit(segments))

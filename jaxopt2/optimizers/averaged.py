@@ -6,19 +6,22 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt2.core import checks, tree
+from jaxopt2.core import checks, loops, tree
 from jaxopt2.core.rule import Optimizer, Rule, as_rule, iterate, map_unmasked, need_params
 from jaxopt2.core.tree import Array, PyTree
+
+SETTLE_EVERY = 64
 
 
 class AveragedState(NamedTuple):
     inner: PyTree
     updates: Array
     mean: PyTree
-    lost: PyTree  # by rounding; without it a float32 mean stalls after about 1e7 steps
+    lost: PyTree  # not yet added to `mean`, in which float32 would round it away after about 1e7 steps
 
     def iterate(self, params: PyTree) -> PyTree:
-        return map_unmasked(lambda x, mean: mean.astype(jnp.result_type(x)), params, self.mean)
+        total = lambda x, mean, lost: (mean + lost).astype(jnp.result_type(x))
+        return map_unmasked(total, params, self.mean, self.lost)
 
 
 class Averaged(Rule):
@@ -43,9 +46,16 @@ class Averaged(Rule):
         point = tree.cast_like(iterate(inner, tree.add(params, updates)), state.mean)
         k = optax.safe_increment(state.updates)
         terms = jnp.maximum(k - self.start, 1).astype(float)
-        change = tree.add(state.lost, tree.scale(1 / terms, tree.subtract(point, state.mean)))
-        mean, lost = tree.select(terms > 1, tree.two_sum(state.mean, change), (point, tree.zeros_like(point)))
+        gap = tree.subtract(tree.subtract(point, state.mean), state.lost)
+        lost = tree.add(state.lost, tree.scale(1 / terms, gap))
+        is_due = (k % SETTLE_EVERY == 0) | (terms == 1)
+        mean, lost = loops.rarely(is_due, _settled, (state.mean, lost), (terms == 1, point))
         return updates, AveragedState(inner, k, mean, lost)
+
+
+def _settled(parts: tuple[PyTree, PyTree], inputs: tuple[Array, PyTree]) -> tuple[PyTree, PyTree]:
+    is_first, point = inputs
+    return tree.select(is_first, (point, tree.zeros_like(point)), tree.two_sum(*parts))
 
 
 def averaged(optimizer: Optimizer, start: int = 0) -> Optimizer:

@@ -57,6 +57,7 @@ class FirstOrder(Rule):
     lookahead: Rate | None = None
     scaling: Scaling | None = None
     debias: bool = static(default=False)
+    is_nesterov: bool = static(default=False)  # the look-ahead is the momentum, and nothing is scaled
 
     reads_extras = False
 
@@ -103,7 +104,10 @@ class FirstOrder(Rule):
         if self.lookahead is not None:  # undo the last look-ahead and make the next
             last, gamma = rate_at(self.lookahead, t), rate_at(self.lookahead, k)
             before = state.velocity if state.heading is None else state.heading
-            step = jax.tree.map(lambda new, old: (1 + gamma) * new - last * old, heading, before)
+            if self.is_nesterov:  # the same without the old velocity, which can then be overwritten
+                step = jax.tree.map(lambda new, g: gamma * new + g, heading, wide)
+            else:
+                step = jax.tree.map(lambda new, old: (1 + gamma) * new - last * old, heading, before)
             lead = jnp.asarray(gamma * rate, state.lead.dtype)
 
         updates = tree.cast_like(tree.scale(-rate, step), grads)
@@ -203,7 +207,7 @@ def nesterov(learning_rate: Rate, momentum: Rate) -> Optimizer:
     >>> float(updates), float(jo.iterate(state, updates))
     (-1.5, -1.0)
     """
-    return _general(learning_rate, momentum, momentum).optimizer()
+    return _general(learning_rate, momentum, momentum).replace(is_nesterov=momentum is not None).optimizer()
 
 
 def adagrad(learning_rate: Rate, initial_accumulator_value: float = 0.1, eps: float = 1e-7) -> Optimizer:

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxopt2.core import loops
 from jaxopt2.core.box import Box
 from jaxopt2.core.flat import Objective, Point, combine, dot, largest, solve_definite
 from jaxopt2.core.rule import Optimizer
@@ -32,8 +33,9 @@ class Newton(Direction):
         hessian = jax.jacfwd(jax.grad(objective))(point.x)
         hessian = jnp.where(jnp.isfinite(hessian), hessian, 0)
         plain = -solve_definite(hessian, point.grad)
-        definite = lambda: Proposal(plain, jnp.ones((), plain.dtype), jnp.zeros((), plain.dtype))
-        return jax.lax.cond(jnp.isfinite(jnp.sum(plain)), definite, lambda: _modified(hessian, point, memory))
+        definite = Proposal(plain, jnp.ones((), plain.dtype), jnp.zeros((), plain.dtype))
+        modified = lambda _, inputs: _modified(*inputs)
+        return loops.rarely(~jnp.isfinite(jnp.sum(plain)), modified, definite, (hessian, point, memory))
 
 
 def _modified(hessian: Array, point: Point, fallback: Array) -> Proposal:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxopt2.core import backend
+from jaxopt2.core.tracing import is_tracing
 from jaxopt2.parallel.devices import Devices
 
 TILE_NUMBERS = 2**16  # what a tile touches in one step stays in a core's own cache
@@ -85,6 +86,8 @@ def plan(devices: Devices, lanes: int, footprint: int, state_bytes: int, drawn_b
         return Plan(devices, 1, bundle, bundle, FUSED_BLOCK, FUSED_STEPS if footprint <= 4096 else 1)
     threads, held = _threads(devices, share), max(BUNDLE_BYTES // state_bytes, 1)
     largest = min(max(TILE_NUMBERS // footprint, 1), MAX_TILE, held)
+    if is_tracing():  # there are no threads of ours, so tiles are large enough for XLA to split between cores
+        threads, largest = 1, min(16 * largest, 4 * MAX_TILE, held)
     bundle = _even_bundle(share, min(largest * MAX_BUNDLE, held), threads)
     tiles = math.ceil(bundle / largest)
     tile = math.ceil(bundle / tiles)
