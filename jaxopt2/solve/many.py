@@ -36,17 +36,19 @@ class Solves(parallel.Kernel):
     stride: (
         Array  # iterations in a round. Rounds, and not the length of a call, decide which lanes go together
     )
+    bundle: int = static()  # lanes that fit in memory at once
     tile: int = static()
     block: int = static()  # trips between tests for the end. Above 1, all the lanes stay together
 
     def over_lanes(self, function: Callable[..., PyTree], each: PyTree, *args: PyTree) -> PyTree:
-        """`function(task, *args)` for every lane, a tile at a time."""
+        """`function(task, *args)` for every lane."""
         call = lambda lane: function(self.task.of_lane(lane[0]), *lane[1])
-        return loops.map_in_chunks(call, (each, args), self.tile)
+        return loops.map_in_chunks(call, (each, args), self.bundle if self.tile > 1 else 1)
 
     def init(self, lanes: Lane) -> tuple[Solve, Result]:
-        begin = lambda task, x0: (state := task.begin(x0), task.report(state))
-        return self.over_lanes(begin, lanes.each, lanes.x0)
+        solves = self.over_lanes(Task.begin, lanes.each, lanes.x0)
+        results = jax.eval_shape(lambda solves: self.over_lanes(Task.report, lanes.each, solves), solves)
+        return solves, tree.zeros_like(results)
 
     def advance(self, lanes: Lane, state: tuple[Solve, Result], budget: Array) -> tuple[PyTree, Array]:
         shared = self.task.solver()  # enough for what does not evaluate the function
@@ -162,7 +164,7 @@ def minimize_many(
     )
     identity |= dict(max_steps=task.max_steps, maximizing=task.cost.maximizing)
     result = parallel.run(
-        Solves(task, np.int32(stride), tile, plan.block),
+        Solves(task, np.int32(stride), plan.bundle, tile, plan.block),
         lanes,
         plan,
         work=plan.bundle,
