@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -20,11 +21,18 @@ import jaxopt2 as jo
 from tests.references import tiny
 
 
+def python(*arguments, **options):
+    command, environment = [sys.executable, *map(str, arguments)], os.environ | {"JAX_PLATFORMS": "cpu"}
+    return subprocess.Popen(command, cwd=Path(__file__).parent.parent, env=environment, **options)
+
+
 def start(*arguments):
-    command = [sys.executable, "-m", "tests.jobs", *map(str, arguments)]
-    return subprocess.Popen(
-        command, cwd=Path(__file__).parent.parent, env=os.environ | {"JAX_PLATFORMS": "cpu"}
-    )
+    return python("-m", "tests.jobs", *arguments)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def finish(*processes):

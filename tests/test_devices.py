@@ -2,7 +2,6 @@
 
 import pickle
 import re
-import socket
 
 import jax
 import jax.numpy as jnp
@@ -43,8 +42,7 @@ def test_three_and_eight_devices_agree_with_one(tmp_path, on_one_device):
 
 
 def test_two_processes_agree_with_one_and_resume_after_ctrl_c(tmp_path, on_one_device):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = jobs.free_port()
     jobs.finish(*[jobs.start("in_a_cluster", tmp_path, port, process) for process in "01"])
     first, second = (pickle.loads((tmp_path / process).read_bytes()) for process in "01")
     jax.tree.map(np.testing.assert_array_equal, first, second)

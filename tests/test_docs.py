@@ -2,10 +2,13 @@
 
 import re
 import runpy
+import subprocess
 from pathlib import Path
 
 import jax
 import pytest
+
+from tests import jobs
 
 ROOT = Path(__file__).parent.parent
 
@@ -28,6 +31,19 @@ def test_page(page):
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_example(example, capsys):
+    if example.stem == "train_nnx":
+        pytest.importorskip("flax.nnx", reason="flax lags the newest jax", exc_type=ImportError)
     runpy.run_path(str(example))
     output = capsys.readouterr().out
     assert output and "nan" not in output
+
+
+def test_the_launch_script(tmp_path):
+    script = re.search(
+        r'title="launch.py"\n(.*?)```', (ROOT / "docs/scale.md").read_text(encoding="utf-8"), re.DOTALL
+    )[1]
+    address = f"127.0.0.1:{jobs.free_port()}"
+    processes = [jobs.python("-c", script, address, 2, process, stdout=subprocess.PIPE) for process in "01"]
+    jobs.finish(*processes)
+    first, second = (process.communicate()[0].partition(b"Ensemble")[2] for process in processes)
+    assert first == second and b"10,000 runs" in first

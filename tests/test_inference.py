@@ -92,3 +92,25 @@ def test_resamples_without_a_minimum_are_reported():
         found = inference.bootstrap(problem, [np.log(3)], 200)
     np.testing.assert_array_equal(found.failed, abs(found.samples[:, 0]) > 2)
     assert 0.2 < found.failed.mean() < 0.45
+
+
+@pytest.mark.parametrize("method", [None, jo.lbfgs(), jo.newton()], ids=["default", "lbfgs", "newton"])
+def test_collinear_regressions_reach_their_minimum_in_float32(method):
+    year, noise = 2000 + np.arange(30.0), np.random.default_rng(0).normal(size=30)
+    for X, y in [load("longley"), (year[:, None] ** [0, 1, 2], 0.1 * (year - 2014.5) ** 2 + noise)]:
+        X, y = np.asarray(X), np.asarray(y)
+        fit = jo.minimize(jo.problems.least_squares(X, y), np.zeros(X.shape[1]), method)
+        assert fit.success and fit.x.dtype == fit.value.dtype == np.float32
+        assert np.mean((X @ np.asarray(fit.x, float) - y) ** 2) < 1.01 * np.mean(
+            sm.OLS(y, X).fit().resid ** 2
+        )
+
+
+def test_a_collinear_bootstrap_in_float32_is_that_in_float64():
+    run = lambda: jo.inference.bootstrap(jo.problems.least_squares(X, y), x, 50).stderr
+    year = 2000 + np.arange(30.0)
+    X, y = year[:, None] ** [0, 1, 2], np.random.default_rng(0).normal(size=30)
+    x = sm.OLS(y, X).fit().params
+    with jax.enable_x64():
+        expected = run()
+    np.testing.assert_allclose(run(), expected, rtol=1e-2)

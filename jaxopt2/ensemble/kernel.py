@@ -19,7 +19,9 @@ from jaxopt2.sampling.draws import Draws, Purpose, stream
 from jaxopt2.sampling.schemes import Scheme
 
 SETTLE_EVERY = 16
-SHORT_ROW = 8 if jax.__version_info__ < (0, 11) else 0  # jax 0.10 is slow over the short rows of many matrices
+SHORT_ROW = (
+    8 if jax.__version_info__ < (0, 11) else 0
+)  # jax 0.10 is slow over the short rows of many matrices
 
 
 class Run(NamedTuple):
@@ -122,7 +124,7 @@ class Simulation(Kernel):
     def run_axes(self, lanes: Lane, draws: Draws, run: Run) -> Run:
         """Where the lanes lie while stepping: first, last where rows are short, or nowhere in what all share."""
         place = lambda a: a.ndim - 1 if a.ndim > 2 and a.shape[-1] < SHORT_ROW else 0
-        axes = Run(*jax.tree.map(place, run[:2]), 0)
+        axes = Run(jax.tree.map(place, run.anchor), jax.tree.map(place, run.drift), 0)
         if not jax.tree.leaves(run.optimizer):
             return axes
 
@@ -171,7 +173,9 @@ class Simulation(Kernel):
             return loops.while_loop(is_due, record, s._replace(step=end, run=run), limit(1))
 
         is_due = lambda s: self.record_at[s.recorded] == s.step
-        placed = lambda axis, part: jax.tree.map(lambda a: a[0] if axis is None else jnp.moveaxis(a, 0, axis), part)
+        placed = lambda axis, part: jax.tree.map(
+            lambda a: a[0] if axis is None else jnp.moveaxis(a, 0, axis), part
+        )
         run = jax.tree.map(placed, axes, state.run, is_leaf=lambda axis: axis is None)
         s = Tile(state.step[0], state.recorded[0], run, state.records, None, None)
         segments = (self.span or 0) // self.block + len(self.record_at) + 1

@@ -1,5 +1,6 @@
 """The bootstrap."""
 
+import functools
 import math
 import warnings
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from jaxopt2.optimizers.newton import newton
 from jaxopt2.parallel import Checkpoint
 from jaxopt2.problems.local import Local
 from jaxopt2.sampling.bits import as_words
+from jaxopt2.solve import widening
 from jaxopt2.solve.many import minimize_many
 
 WEIGHTS_AT_ONCE = 2**22
@@ -63,7 +65,8 @@ def bootstrap(
     for first in range(0, replicates, chunk):
         weights = np.array([resample(r) for r in range(first, first + chunk)], local.layout.dtype)
         part = None if checkpoint is None else Checkpoint.of(checkpoint).part(f"from-{first}")
-        fits = minimize_many(refit, start, each=weights, checkpoint=part, **options)
+        solve: Any = functools.partial(minimize_many, refit, each=weights, checkpoint=part, **options)
+        fits = widening.in_float64(solve, start) if widening.is_needed(problem, start) else solve(start)
         parts.append(jax.device_get((fits.x, fits.status != 0)))
     samples, failed = jax.tree.map(lambda *part: np.concatenate(part)[:replicates], *parts)
     if failed.any():

@@ -84,7 +84,7 @@ def _minimize(
     return _converted(fit)
 
 
-def _limits(bounds: Any, size: int) -> dict[str, np.ndarray]:
+def _limits(bounds: Any, size: int) -> dict[str, Any]:
     """From a `Bounds` or a list of pairs, in which None stands for no bound."""
     if bounds is None:
         return {}

@@ -15,7 +15,7 @@ from jaxopt2.parallel.host import is_key, to_host, with_keys
 from jaxopt2.parallel.kernel import Kernel
 from jaxopt2.parallel.machine import Plan
 from jaxopt2.parallel.pieces import Piece, Shelf, padded
-from jaxopt2.parallel.programs import compiled
+from jaxopt2.parallel.programs import Program, compiled
 from jaxopt2.parallel.progress import CALL_SECONDS
 from jaxopt2.parallel.waves import Waves
 
@@ -24,6 +24,10 @@ Condense = Callable[[int, PyTree], PyTree]
 
 class Job:
     """Compiled on the calling thread, whose JAX settings are thread-local. Workers only execute."""
+
+    init: Program
+    advance: Program
+    state: PyTree  # shapes and dtypes
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ from jaxopt2.core.rule import Optimizer
 from jaxopt2.core.tracing import is_tracing
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.descent.loop import Solve, alternate
-from jaxopt2.solve import derivatives, single
+from jaxopt2.solve import derivatives, single, widening
 from jaxopt2.solve.result import Result
 from jaxopt2.solve.task import Task
 
@@ -137,6 +137,11 @@ def minimize_many(
     """
     checks.choice("derivative", derivative, ("implicit", "unrolled"))
     lanes = _lanes(starts, each)
+    if widening.is_needed(fun, lanes.x0):
+        options |= dict(
+            history=history, callback=callback, progress=progress, mesh=mesh, checkpoint=checkpoint
+        )
+        return widening.in_float64(lambda x0: minimize_many(fun, x0, method, each=each, **options), lanes.x0)
     count = len(jax.tree.leaves(lanes)[0])
     like = tree.element_like(lanes)
     task = Task.of(fun, like.x0, like.each, method, **options)

@@ -8,7 +8,7 @@ from jaxopt2.core import arrays, checks
 from jaxopt2.core.rule import Optimizer
 from jaxopt2.core.tracing import is_tracing
 from jaxopt2.core.tree import PyTree
-from jaxopt2.solve import single
+from jaxopt2.solve import single, widening
 from jaxopt2.solve.result import Result
 from jaxopt2.solve.task import Task
 
@@ -62,23 +62,17 @@ def minimize(
     if callback is not None:
         checks.function("callback", callback)
     x0 = arrays.as_params("x0", x0)
-    task = Task.of(
-        fun,
-        x0,
-        None,
-        method,
-        args=args,
-        lower=lower,
-        upper=upper,
-        tol=tol,
-        norm=norm,
-        max_steps=max_steps,
-        has_aux=has_aux,
-        maximizing=bool(maximizing),
+    options: dict[str, Any] = dict(
+        args=args, lower=lower, upper=upper, tol=tol, norm=norm, max_steps=max_steps
     )
-    if not is_tracing():
-        return single.eager(task, x0, history, callback, progress)
-    return single.traceable(callback)(task, x0, int(task.max_steps), bool(history), callback, derivative)
+
+    def solve(x0: PyTree) -> Result:
+        task = Task.of(fun, x0, None, method, has_aux=has_aux, maximizing=bool(maximizing), **options)
+        if not is_tracing():
+            return single.eager(task, x0, history, callback, progress)
+        return single.traceable(callback)(task, x0, int(task.max_steps), bool(history), callback, derivative)
+
+    return widening.in_float64(solve, x0) if widening.is_needed(fun, x0) else solve(x0)
 
 
 def maximize(fun: Callable[..., Any], x0: PyTree, method: Optimizer | None = None, **options: Any) -> Result:
