@@ -1,5 +1,6 @@
 site_name: jaxopt2
 strict: true
+exclude_docs: "*.py"
 theme: readthedocs
 validation:
   anchors: warn
@@ -11,6 +12,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/fence_examples.py]
             filters: public
             show_bases: false
             show_root_heading: true

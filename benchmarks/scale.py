@@ -101,7 +101,7 @@ def checkpoints():
                 return run(checkpoint=directory)
 
         seconds(lambda: run(steps=100))
-        best, first, _ = race({"without": run, "with": saved}, rounds=1)
+        best, first, _ = race({"without": run, "with": saved}, rounds=2)
         plain, saving = (min(best[k], first[k]) for k in best)
         row(name, plain, saving, f"{saving / plain - 1:.1%}")
 

@@ -14,10 +14,11 @@ def seconds(call):
     return time.perf_counter() - start
 
 
-def race(contenders, rounds=5):
+def race(contenders, rounds=5, before_first=lambda: None):
     """Per name: the best time, the first call's time and its output. Contenders take turns."""
     first, outputs = {}, {}
     for name, call in contenders.items():
+        before_first()
         start = time.perf_counter()
         outputs[name] = jax.block_until_ready(call())
         first[name] = time.perf_counter() - start
@@ -30,7 +31,9 @@ def race(contenders, rounds=5):
 
 
 def table(title, *columns):
-    print(f"\n{title} (jax {jax.__version__}, {os.cpu_count()} cores, {platform.machine()})\n")
+    print(
+        f"\n{title} (jax {jax.__version__}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores, {platform.machine()})\n"
+    )
     row(*columns)
     print("|---" * len(columns) + "|")
 

@@ -6,7 +6,8 @@ from jaxopt2.core.status import Status
 from jaxopt2.descent import line_search
 from jaxopt2.ensemble.estimate import Estimate
 from jaxopt2.ensemble.result import Ensemble
-from jaxopt2.ensemble.simulate import PerRun, simulate
+from jaxopt2.ensemble.simulate import simulate
+from jaxopt2.ensemble.start import PerRun
 from jaxopt2.ensemble.sweep import Sweep, sweep
 from jaxopt2.ensemble.tune import Tuned, tune
 from jaxopt2.optimizers.averaged import averaged
@@ -36,6 +37,8 @@ from jaxopt2.solve.flow import gradient_flow
 from jaxopt2.solve.many import minimize_many
 from jaxopt2.solve.minimize import maximize, minimize
 from jaxopt2.solve.result import Result
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Checkpoint",

@@ -3,11 +3,13 @@
 import re
 import runpy
 import subprocess
+import sys
 from pathlib import Path
 
 import jax
 import pytest
 
+import jaxopt2 as jo
 from tests import jobs
 
 ROOT = Path(__file__).parent.parent
@@ -47,3 +49,17 @@ def test_the_launch_script(tmp_path):
     jobs.finish(*processes)
     first, second = (process.communicate()[0].partition(b"Ensemble")[2] for process in processes)
     assert first == second and b"10,000 runs" in first
+
+
+@pytest.mark.parametrize(
+    ("module", "extra", "call"),
+    [
+        ("matplotlib.pyplot", "plot", lambda: jo.plot.canvas.axes(None)),
+        ("diffrax", "flow", lambda: jo.gradient_flow(lambda x: 1.2345 * x**2, 1.0, [1.0])),
+        ("orbax.checkpoint", "checkpoint", lambda: jo.minimize_many(abs, [1.0], checkpoint="saved")),
+    ],
+)
+def test_a_missing_extra_gives_the_install_command(module, extra, call, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=re.escape(f'pip install ".[{extra}]"')):
+        call()

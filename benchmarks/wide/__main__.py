@@ -1,19 +1,27 @@
 """`python -m benchmarks.wide [WORD ...]` prints the races whose job has one of the words, the worst first."""
 
 import collections
+import compileall
 import statistics
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 
 from benchmarks.timing import race, row, table
 from benchmarks.wide import ensembles, solves, updates
+from jaxopt2.parallel import programs
+
+
+def forget_compiled_code():
+    jax.clear_caches()
+    programs._program.cache_clear()
 
 
 def measured(entry):
-    """Our milliseconds, the fastest peer that got the answer, and its time over ours, warm and at first."""
-    best, first, outputs = race(entry.calls, rounds=3)
+    """Our milliseconds, the fastest accurate peer, and its time over ours, warm and at first. A star says none was."""
+    best, first, outputs = race(entry.calls, rounds=4, before_first=forget_compiled_code)
     assert entry.error(outputs.pop("ours")) <= 1, "our answer is not accurate"
     peers = [name for name, output in outputs.items() if entry.error(output) <= 1] or list(outputs)
     peer = min(peers, key=best.get)
@@ -23,6 +31,7 @@ def measured(entry):
 
 def import_seconds():
     code = "import time, jax, optax; t = time.perf_counter(); import jaxopt2; print(time.perf_counter() - t)"
+    compileall.compile_dir(Path(programs.__file__).parent.parent, quiet=1)  # as an install does
     return min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
 
 
@@ -41,9 +50,11 @@ def main(words):
         times, peers, ratios, firsts = zip(*pair)
         pairs = [" / ".join(map(number, values)) for values in (times, ratios, firsts)]
         row(*key, pairs[0], " / ".join(dict.fromkeys(peers)), *pairs[1:])
-    ratios = [result[2] for pair in results.values() for result in pair]
+    ratios = [result[2] for pair in results.values() for result in pair if "*" not in result[1]]
     counts = f"{sum(r >= 2 for r in ratios)} at 2x or more, {sum(r < 1 for r in ratios)} below 1x"
-    print(f"\n{len(ratios)} races: geometric mean {statistics.geometric_mean(ratios):.2f}x, {counts}")
+    print(
+        f"\n{len(ratios)} races without a star: geometric mean {statistics.geometric_mean(ratios):.2f}x, {counts}"
+    )
     print(f"Importing jaxopt2 after jax and optax: {import_seconds():.3f} s")
 
 

@@ -7,8 +7,8 @@ from jax.tree_util import Partial
 
 from jaxopt2.core import tree
 from jaxopt2.core.node import Node
-from jaxopt2.core.rule import Rule, as_rule
-from jaxopt2.core.tracing import holds_foreign_code, trace
+from jaxopt2.core.rule import Rule, as_rule, iterate
+from jaxopt2.core.tracing import Traced, holds_foreign_code, trace
 from jaxopt2.core.tree import Array, PyTree
 
 
@@ -31,6 +31,20 @@ class Frozen(Node):
         traced_init = trace(init, setting, params)
         state, value = traced_init.code.output, _value.eval_shape(value_fn, params)
         return cls(traced_init, trace(update, setting, params, state, params, value, value_fn))
+
+    def behaviour(self, setting: PyTree, params: PyTree, value_fn: Any) -> Traced:
+        """How far three updates move. That identifies an optimiser, whatever its state's layout."""
+
+        def moved(setting: PyTree, x0: PyTree, value: Array, value_fn: Any) -> PyTree:
+            def update(_: int, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+                x, state = carry
+                updates, state = self.update(setting, x, state, x, value, value_fn)
+                return tree.add(x, updates), state
+
+            x, state = jax.lax.fori_loop(0, 3, update, (x0, self.init(setting, x0)))
+            return tree.subtract(iterate(state, x), x0)
+
+        return trace(moved, setting, params, _value.eval_shape(value_fn, params), value_fn)
 
 
 @jax.jit

@@ -12,8 +12,9 @@ from jaxopt2.core.node import static
 from jaxopt2.core.rule import Optimizer, as_rule
 from jaxopt2.core.tracing import foreign, is_traced
 from jaxopt2.core.tree import Array, PyTree
+from jaxopt2.ensemble.launch import launch
 from jaxopt2.ensemble.result import Ensemble
-from jaxopt2.ensemble.simulate import run_ensemble
+from jaxopt2.ensemble.simulate import simulate
 from jaxopt2.problems.base import Problem
 
 
@@ -67,7 +68,9 @@ def sweep(
                 **{keyword: extreme(values).item() for keyword, values in given.items()}
             )
             as_rule("the result of make_optimizer", optimizer)
-    runs = run_ensemble(problem, foreign(make_optimizer), settings, x0, **options)
+    call = inspect.signature(simulate).bind(problem, make_optimizer, x0, **options)
+    call.apply_defaults()
+    runs = launch(problem, foreign(make_optimizer), settings, x0, **call.kwargs)
     return Sweep(**vars(runs), values=tuple(given.values()), keywords=tuple(given))
 
 

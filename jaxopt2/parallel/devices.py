@@ -75,14 +75,13 @@ class Devices:
 
     def require_same(self, arguments: dict[str, PyTree]) -> None:
         """Processes that were given different arguments would each work out a part of a different job."""
-        if self.span_processes:
-            sums = [int(hash_of(jax.tree.leaves(value))[:7], 16) for value in arguments.values()]
-            ends = zip(arguments, self.least(*sums), self.least(*(-n for n in sums)))
-            if different := [name for name, low, minus_high in ends if low != -minus_high]:
-                raise ValueError(
-                    f"{', '.join(different)} must be the same in every process: "
-                    "to work alone, give a mesh of jax.local_devices()"
-                )
+        sums = [int(hash_of(jax.tree.leaves(value))[:7], 16) for value in arguments.values()]
+        ends = zip(arguments, self.least(*sums), self.least(*(-n for n in sums)))
+        if different := [name for name, low, minus_high in ends if low != -minus_high]:
+            raise ValueError(
+                f"{', '.join(different)} must be the same in every process: "
+                "to work alone, give a mesh of jax.local_devices()"
+            )
 
     def scatter(self, tree: PyTree) -> PyTree:
         """Split arrays that every host holds."""

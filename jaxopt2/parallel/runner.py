@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 from jaxopt2.core.tracing import is_tracing
@@ -23,20 +24,21 @@ def run(
     label: str,
     progress: bool | None,
     checkpoint: Any,
-    identity: dict[str, PyTree],
+    identity: Callable[[], dict[str, PyTree]],
     condense: Condense = lambda first, results: results,
 ) -> PyTree:
     """The results of every lane, on every host.
 
-    `work` is what `kernel.advance` has left at the start. `identity` holds the user's arguments, which a
+    `work` is what `kernel.advance` has left at the start. `identity()` gives the user's arguments, which a
     checkpoint must share. `condense(first lane, results)` turns a wave's results into the rows to keep.
     """
     if is_tracing():
         if checkpoint is not None:
             raise TypeError("checkpoint cannot be used under jit, grad or vmap")
         return condense(0, Waves(kernel, plan.devices, plan.tile).complete(lanes))
-    plan.devices.require_same(identity)
-    store = None if checkpoint is None else Store(Checkpoint.of(checkpoint), identity, plan.devices)
+    if plan.devices.span_processes:
+        plan.devices.require_same(identity())
+    store = None if checkpoint is None else Store(Checkpoint.of(checkpoint), identity(), plan.devices)
     job = Job(kernel, lanes, plan, work, condense, None if store is None else store.load())
     with Progress(progress, label, 1) as bar, held_ctrl_c() as pressed:
         while not job.is_finished:

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxopt2 import parallel
 from jaxopt2.core import arrays, checks, loops, tree
+from jaxopt2.core.frozen import Frozen
 from jaxopt2.core.node import static
 from jaxopt2.core.rule import Optimizer
 from jaxopt2.core.tracing import is_tracing
@@ -164,10 +165,6 @@ def minimize_many(
     stride = max(int(parallel.FIRST_CALL_WORK / (task.work() * plan.bundle)), LEAST_STRIDE)
     if is_tracing():  # there are no threads to share the lanes between, and no calls to keep short
         plan, stride = plan._replace(tile=math.ceil(count / len(plan.devices))), checks.COUNT_LIMIT - 1
-    identity = dict(
-        fun=task.cost, starts=lanes.x0, each=lanes.each, method=task.method, tol=(task.tol, task.norm)
-    )
-    identity |= dict(max_steps=task.max_steps, maximizing=task.cost.maximizing)
     result = parallel.run(
         Solves(task, np.int32(stride), plan.bundle, tile, plan.block),
         lanes,
@@ -176,9 +173,22 @@ def minimize_many(
         label="minimize_many",
         progress=progress,
         checkpoint=checkpoint,
-        identity=identity,
+        identity=functools.partial(_identity, task, lanes),
     )
     return jax.device_put(result)
+
+
+def _identity(task: Task, lanes: Lane) -> dict[str, PyTree]:
+    like, method = tree.element_like(lanes), task.method
+    cost = task.of_lane(like.each).cost
+    return {
+        "fun": (task.cost, task.cost.maximizing),
+        "starts": lanes.x0,
+        "each": lanes.each,
+        "method": method.behaviour({}, like.x0, cost) if isinstance(method, Frozen) else method,
+        "tol": (task.tol, task.norm),
+        "max_steps": task.max_steps,
+    }
 
 
 @jax.jit

@@ -8,7 +8,8 @@ from jaxopt2.core import arrays, checks, tree
 from jaxopt2.core.tracing import foreign
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.ensemble.estimate import Estimate
-from jaxopt2.ensemble.simulate import PerRun, simulate
+from jaxopt2.ensemble.simulate import simulate
+from jaxopt2.ensemble.start import PerRun
 from jaxopt2.optimizers.first_order import sgd
 from jaxopt2.problems.finite_sum import FiniteSum
 from jaxopt2.problems.local import Local
