@@ -31,9 +31,8 @@ def race(contenders, rounds=5, before_first=lambda: None):
 
 
 def table(title, *columns):
-    print(
-        f"\n{title} (jax {jax.__version__}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores, {platform.machine()})\n"
-    )
+    machine = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, {platform.machine()}"
+    print(f"\n{title} (jax {jax.__version__}, {machine})\n")
     row(*columns)
     print("|---" * len(columns) + "|")
 

@@ -95,6 +95,7 @@ def test_resamples_without_a_minimum_are_reported():
 
 
 @pytest.mark.parametrize("method", [None, jo.lbfgs(), jo.newton()], ids=["default", "lbfgs", "newton"])
+@jax.enable_x64(False)
 def test_collinear_regressions_reach_their_minimum_in_float32(method):
     year, noise = 2000 + np.arange(30.0), np.random.default_rng(0).normal(size=30)
     for X, y in [load("longley"), (year[:, None] ** [0, 1, 2], 0.1 * (year - 2014.5) ** 2 + noise)]:
@@ -111,6 +112,6 @@ def test_a_collinear_bootstrap_in_float32_is_that_in_float64():
     year = 2000 + np.arange(30.0)
     X, y = year[:, None] ** [0, 1, 2], np.random.default_rng(0).normal(size=30)
     x = sm.OLS(y, X).fit().params
-    with jax.enable_x64():
-        expected = run()
-    np.testing.assert_allclose(run(), expected, rtol=1e-2)
+    expected = run()
+    with jax.enable_x64(False):
+        np.testing.assert_allclose(run(), expected, rtol=1e-2)

@@ -8,6 +8,7 @@ import pytest
 import scipy.optimize
 
 import jaxopt2 as jo
+from jaxopt2.parallel import machine
 from tests import references as ref
 from tests.hard_cases import CASES, judge
 
@@ -34,7 +35,8 @@ def test_hard_cases_with_the_default_method(case):
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_no_false_success_on_the_hard_cases(name):
+def test_no_false_success_on_the_hard_cases(name, monkeypatch):
+    monkeypatch.setitem(machine.CPU_OPTIONS, "xla_backend_optimization_level", 0)  # the time is all compiling
     verdicts = {c.name: solve(c, METHODS[name]) for c in CASES if c.bounds is None or name == "lbfgsb"}
     faults = {case: verdict for case, verdict in verdicts.items() if verdict}
     assert not [v for v in faults.values() if name != "gradient_descent" or "false success" in v], faults
@@ -175,8 +177,9 @@ def test_lbfgsb_stays_in_the_box_through_apply_updates(memory):
 
     x = jnp.asarray(np.random.default_rng(0).uniform(0.1, 1, 24), jnp.float32)
     state = optimizer.init(x)
+    update = jax.jit(lambda state, x: optimizer.update(jax.grad(fun)(x), state, x, value_fn=fun))
     for _ in range(8):
-        updates, state = optimizer.update(jax.grad(fun)(x), state, x, value_fn=fun)
+        updates, state = update(state, x)
         x = optax.apply_updates(x, updates)
     fit = jo.minimize(fun, 10 * pull, optimizer)
     points = np.array([*seen, x, fit.x], float)
@@ -261,7 +264,7 @@ def test_traces_once_and_recompiles_nothing(compilations):
 
 def test_a_solve_that_outlasts_its_first_call_goes_on(monkeypatch):
     expected = jo.minimize(rosenbrock, START)
-    monkeypatch.setattr("jaxopt2.solve.single.FIRST_CALL_WORK", 1)
+    monkeypatch.setattr("jaxopt2.parallel.FIRST_CALL_WORK", 1)
     fit = jo.minimize(rosenbrock, START)
     assert fit.success and abs(fit.steps - expected.steps) <= 2
 

@@ -95,12 +95,13 @@ def trace(function: Callable[..., PyTree], *args: PyTree, differentiated: bool =
 
     with jax.default_matmul_precision(backend.precision()):
         closed, output = jax.make_jaxpr(call, return_shape=True)(held, *args)
+        if (mesh := sharding.explicit_mesh((closed.consts, held))) is not None:
+            placed = lambda held, *args: call(held, *sharding.replicated(args, mesh))
+            closed, output = jax.make_jaxpr(placed, return_shape=True)(held, *args)
     constants = [*closed.consts, *held]
 
-    mesh = sharding.explicit_mesh(constants)
-
     def evaluate(constants: list[Any], *args: PyTree) -> list[Any]:
-        n, args = len(closed.consts), args if mesh is None else sharding.replicated(args, mesh)
+        n = len(closed.consts)
         return jax.core.eval_jaxpr(closed.jaxpr, constants[:n], *constants[n:], *jax.tree.leaves(args))
 
     found = fingerprint(closed.jaxpr)

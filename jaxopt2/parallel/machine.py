@@ -24,6 +24,8 @@ COMPILES_SMALL_LOOPS = jax.__version_info__ >= (0, 11)
 CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 2}
 # With a tile on every core, XLA's own splitting of an operation only adds hand-overs.
 BUSY_CPU_OPTIONS = CPU_OPTIONS | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+# In jax 0.10 the older code generator compiles a solver a third faster. It slows batches.
+SOLVER_OPTIONS = {} if COMPILES_SMALL_LOOPS else {"xla_cpu_use_fusion_emitters": False}
 
 
 class Plan(NamedTuple):
@@ -47,9 +49,8 @@ class Plan(NamedTuple):
 
 
 def single_options() -> dict[str, Any]:
-    """Compiler options for one solve. In jax 0.10 the older code generator compiles a third faster."""
-    older = {} if COMPILES_SMALL_LOOPS else {"xla_cpu_use_fusion_emitters": False}
-    return CPU_OPTIONS | older if backend.is_cpu(backend.default_devices()[0]) else {}
+    """Compiler options for one solve."""
+    return CPU_OPTIONS | SOLVER_OPTIONS if backend.is_cpu(backend.default_devices()[0]) else {}
 
 
 def cores() -> int:
