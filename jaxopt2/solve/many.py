@@ -4,109 +4,25 @@ import functools
 import math
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxopt2 import parallel
-from jaxopt2.core import arrays, checks, loops, tree
+from jaxopt2.core import arrays, checks, tree
 from jaxopt2.core.frozen import Frozen
-from jaxopt2.core.node import static
 from jaxopt2.core.rule import Optimizer
 from jaxopt2.core.tracing import is_tracing
-from jaxopt2.core.tree import Array, PyTree
-from jaxopt2.descent.loop import Solve, alternate
-from jaxopt2.solve import derivatives, single, widening
+from jaxopt2.core.tree import PyTree
+from jaxopt2.descent.loop import Solve
+from jaxopt2.solve import single, widening
+from jaxopt2.solve.kernel import Lane, Solves
 from jaxopt2.solve.result import Result
 from jaxopt2.solve.task import Task
 
 LEAST_STRIDE = 4
-
-
-class Lane(NamedTuple):
-    x0: PyTree
-    each: PyTree
-
-
-class Solves(parallel.Kernel):
-    """Its state is a pair: the solves, and their results so far."""
-
-    task: Task
-    stride: (
-        Array  # iterations in a round. Rounds, and not the length of a call, decide which lanes go together
-    )
-    bundle: int = static()  # lanes that fit in memory at once
-    tile: int = static()
-    block: int = static()  # trips between tests for the end. Above 1, all the lanes stay together
-
-    def over_lanes(self, function: Callable[..., PyTree], each: PyTree, *args: PyTree) -> PyTree:
-        """`function(task, *args)` for every lane."""
-        call = lambda lane: function(self.task.of_lane(lane[0]), *lane[1])
-        return loops.map_in_chunks(call, (each, args), self.bundle if self.tile > 1 else 1)
-
-    def init(self, lanes: Lane) -> tuple[Solve, Result]:
-        solves = self.over_lanes(Task.begin, lanes.each, lanes.x0)
-        results = jax.eval_shape(lambda solves: self.over_lanes(Task.report, lanes.each, solves), solves)
-        return solves, tree.zeros_like(results)
-
-    def advance(self, lanes: Lane, state: tuple[Solve, Result], budget: Array) -> tuple[PyTree, Array]:
-        shared = self.task.solver()  # enough for what does not evaluate the function
-        active = lambda lanes, s: shared.is_stepping(s, lanes[1]) | shared.is_paused(s)
-        together = functools.partial(_together, self.task, self.block)
-        alone = functools.partial(_alone, self.task)
-
-        def one_round(carry: tuple[Array, Solve]) -> tuple[Array, Solve]:
-            inputs, solves = (lanes.each, shared.budget_end(carry[1], self.stride)), carry[1]
-            if self.block > 1:
-                return carry[0] + 1, together(inputs, solves, True, 0)
-            return carry[0] + 1, parallel.drain(active, together, alone, inputs, solves, self.tile)
-
-        solves, left = state[0], lambda solves: jnp.sum(~shared.is_finished(solves))
-        if self.tile > 1 or self.block > 1:
-            solves = solves._replace(
-                method=jax.vmap(shared.stepper.enter_lockstep)(solves.point, solves.method)
-            )
-        running = lambda carry: (carry[0] < budget) & (left(carry[1]) > 0)
-        _, solves = jax.lax.while_loop(running, one_round, (jnp.int32(0), solves))
-        solves = solves._replace(method=shared.stepper.leave_lockstep(solves.method))
-        return (solves, self.over_lanes(Task.report, lanes.each, solves)), left(solves)
-
-    def results(self, state: tuple[Solve, Result]) -> Result:
-        return state[1]
-
-    def complete(self, lanes: Lane) -> Result:
-        def differentiable(inputs: tuple[Solves, Lane]) -> Result:
-            solves, _ = Solves.finish(*jax.lax.stop_gradient(inputs))
-            # One `vmap`: jax 0.10 cannot transpose this inside the loop of `over_lanes`.
-            attach = lambda each, solve: derivatives.implicit(inputs[0].task.of_lane(each), solve)
-            return jax.vmap(attach)(inputs[1].each, solves)
-
-        return loops.differentiated_as(lambda inputs: Solves.finish(*inputs)[1], differentiable)(
-            (self, lanes)
-        )
-
-
-def _together(
-    task: Task, block: int, lanes: tuple[PyTree, Array], s: Solve, real: Array, floor: Array
-) -> Solve:
-    """One evaluation per trip, so that no solve waits for another's line search."""
-    (each, stop), shared = lanes, task.solver()
-    trip = jax.vmap(lambda each, s, on: task.of_lane(each).solver().trip(s, on, lockstep=True))
-    review = jax.vmap(lambda each, s: task.of_lane(each).solver().review(s))
-    return alternate(
-        lambda s: jnp.sum(shared.is_stepping(s, stop) & real) > floor,
-        lambda s: loops.repeat(lambda s: trip(each, s, shared.is_stepping(s, stop)), s, block),
-        lambda s: jnp.any(shared.is_paused(s)),
-        lambda s: review(each, s),
-        s,
-    )
-
-
-def _alone(task: Task, lane: tuple[PyTree, Array], s: Solve) -> Solve:
-    each, stop = lane
-    return task.of_lane(each).solver().advance(s, stop - s.steps)
 
 
 @parallel.on_its_own_mesh
