@@ -106,3 +106,41 @@ def test_tune_two_values_of_an_optax_optimizer():
     assert (
         tuned.error < 1.2 * jo.sweep(tiny(), optax.sgd, grid, [0, 0], **options)["error"].mean[..., -1].min()
     )
+
+
+def test_a_sweep_ranks_scores_gives_one_setting_and_prints_briefly():
+    options = dict(steps=20, runs=5, x_star=[0.8, 0.9], metrics={"score": lambda x: -tiny()(x)})
+    runs = jo.sweep(
+        tiny(), jo.heavy_ball, {"learning_rate": [1e-4, 0.05, 1e3], "momentum": [0, 0.3]}, [0, 0], **options
+    )
+    best = runs.best("score", maximize=True)
+    assert best["learning_rate"] == 0.05 and runs.best("score")["learning_rate"] == 1e-4
+    more = jo.simulate(tiny(), jo.heavy_ball(**best), [0, 0], resume=runs.at(**best), **options)
+    whole = jo.simulate(tiny(), jo.heavy_ball(**best), [0, 0], **options | {"steps": 40})
+    np.testing.assert_allclose(more["error"].samples, whole["error"].samples, rtol=1e-3)
+    with pytest.raises(ValueError, match="momentum"):
+        runs.at(learning_rate=0.05, momentum=0.2)
+    assert len(repr(runs).splitlines()) == 3
+    legend = jo.plot.sweep({"_a": runs, "$b": runs}, metric="score").get_legend()
+    assert {"_a, momentum = 0.3", r"\$b, momentum = 0"} <= {text.get_text() for text in legend.get_texts()}
+    assert jo.plot.expected_error(more["score"] - whole["score"]).get_ylabel() == "mean difference in score"
+
+
+def test_tune_maximises_and_refuses_a_flat_objective():
+    metrics = {
+        "score": lambda x: -jnp.sum((x - jnp.array([0.8, 0.9])) ** 2),
+        "flat": lambda x: 1.0 * (x[0] > 0),
+    }
+    tune = lambda **more: jo.tune(
+        tiny(), jo.sgd, {"learning_rate": 0.001}, [0, 0], steps=50, runs=2000, metrics=metrics, **more
+    )
+    assert tune(objective="score", maximize=True).values["learning_rate"] == pytest.approx(0.02, abs=0.005)
+    with pytest.raises(ValueError, match="exactly 0"):
+        tune(objective="flat")
+
+
+def test_newcomers_slips_are_named():
+    with pytest.raises(TypeError, match="stochastic=True"):
+        jo.FiniteSum(lambda x, row, key: x, [1.0])
+    with pytest.raises(TypeError, match="PerRun"):
+        jo.simulate(tiny(), jo.sgd(0.1), lambda key: jnp.zeros(2), steps=1, runs=1)

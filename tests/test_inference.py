@@ -115,3 +115,28 @@ def test_a_collinear_bootstrap_in_float32_is_that_in_float64():
     expected = run()
     with jax.enable_x64(False):
         np.testing.assert_allclose(run(), expected, rtol=1e-2)
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("make", [jo.problems.poisson, jo.problems.logistic])
+def test_a_level_with_one_outcome_has_no_optimum(make, wide):
+    rng = np.random.default_rng(0)
+    level, u, y = np.arange(200) % 4, rng.normal(size=200), rng.random(200) < 0.5
+    X = np.column_stack([np.ones(200), u, level[:, None] == [1, 2, 3]])
+    with jax.enable_x64(wide):
+        status = lambda y, X=X, **options: jo.minimize(make(X, y, **options), np.zeros(5)).status
+        assert status(y & (level != 3)) == status(y & (level != 0)) == jo.Status.UNBOUNDED
+        assert status(y) == jo.Status.CONVERGED
+        # Rows predicted with near certainty, which pull one coefficient both ways.
+        X[:, 4] = np.where(level == 3, np.sign(u), 0)
+        assert status(y & (level != 3), offset=-9.0 * (level == 3)) == jo.Status.CONVERGED
+
+
+def test_bootstrap_intervals():
+    y = np.random.default_rng(0).normal(size=200)
+    fits = jo.inference.bootstrap(jo.problems.least_squares(np.ones((200, 1)), y), [y.mean()], 4000)
+    np.testing.assert_allclose(
+        np.ravel(fits.interval()), y.mean() + np.array([-1.96, 1.96]) * y.std() / 200**0.5, atol=0.01
+    )
+    low, high = fits._replace(failed=np.arange(4000) < 200).interval()
+    assert (low[0], high[0]) == (-np.inf, np.inf)

@@ -31,5 +31,5 @@ def test_text_stays_text_and_divergence_is_shown():
 
 
 def test_a_missing_metric_says_what_to_do():
-    with pytest.raises(KeyError, match="give x_star"):
+    with pytest.raises(KeyError, match="x_star"):
         jo.plot.expected_error(jo.simulate(tiny(), jo.sgd(0.1), [0, 0], steps=1, runs=2))

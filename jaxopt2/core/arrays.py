@@ -32,10 +32,16 @@ def _on_host(name: str, value: Any) -> np.ndarray:
         if array.dtype == object:  # a frame with columns of several types
             array = array.astype(float)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be a rectangular array of numbers, none missing: {error}") from error
+        hint = _bad_columns(value) if hasattr(value, "columns") else error
+        raise ValueError(f"{name} must be a rectangular array of numbers, none missing: {hint}") from error
     if array.dtype.kind in "SUMm":
         raise TypeError(f"{name} must hold numbers, but has dtype {array.dtype}")
     return array
+
+
+def _bad_columns(frame: Any) -> str:
+    is_bad = lambda column: np.asarray(column).dtype.kind not in "biuf"
+    return f"see the columns {[label for label in frame.columns if is_bad(frame[label])]}; text needs dummy columns"
 
 
 def as_array(name: str, value: Any, *, inexact: bool = False, finite: bool = True) -> Array:

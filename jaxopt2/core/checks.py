@@ -85,6 +85,8 @@ def evaluating(name: str, x0: Any) -> Iterator[None]:
     except (TypeError, ValueError, IndexError, KeyError) as error:
         kind = TypeError if isinstance(error, jax.errors.JAXTypeError) else ValueError
         cause = str(error).partition("\n")[0]
+        if isinstance(error, jax.errors.JAXTypeError):
+            cause += ". Write it with jax.numpy in place of numpy, and jnp.where in place of if"
         raise kind(f"{name} cannot be evaluated on x0 of shape {tree.shapes(x0)}: {cause}") from error
 
 

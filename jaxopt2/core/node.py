@@ -21,7 +21,9 @@ class Node:
 
     def __init_subclass__(cls) -> None:
         own = vars(cls)
-        record: Any = dataclasses.dataclass(frozen=True, eq=False, init="__init__" not in own)(cls)
+        record: Any = dataclasses.dataclass(frozen=True, eq=False, repr=False, init="__init__" not in own)(
+            cls
+        )
         fields = dataclasses.fields(record)
         fixed = [f.name for f in fields if f.metadata.get("static")]
         moving = [f.name for f in fields if not f.metadata.get("static")]
@@ -36,6 +38,11 @@ class Node:
             return node
 
         jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+        )
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with some fields changed."""

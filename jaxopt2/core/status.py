@@ -34,8 +34,8 @@ MESSAGES = {
         "the function's domain, or lower the learning rate."
     ),
     Status.UNBOUNDED: (
-        "The function keeps improving as x runs off, so it seems to have no optimum. Check its sign, or add "
-        "bounds or a penalty."
+        "The function keeps improving as x runs off, so it seems to have no optimum. Check its sign, and in a "
+        "regression look for a level with only one outcome, or add bounds or a penalty."
     ),
     Status.STOPPED: "The callback stopped the solve.",
     Status.INNER_UNBOUNDED: "The proximal step has no minimum, as the function is too concave. Lower the rate.",

@@ -116,7 +116,7 @@ class Solvable(Rule):
     def refuse(box: Box | None) -> None:
         if box is not None:
             raise ValueError(
-                "this method cannot honour lower and upper: use method=None, jo.lbfgsb() or jo.prox.box"
+                "this method cannot honour lower and upper bounds: use jo.lbfgsb(), or give no optimiser"
             )
 
 

@@ -33,6 +33,7 @@ class Estimate(Node):
     values: Array | Moments
     recorded: tuple[int, ...] = static()
     run_axis: int = static(default=0)
+    name: str = static(default="error")
 
     @property
     def samples(self) -> Array:
@@ -100,7 +101,8 @@ class Estimate(Node):
             )
         with np.errstate(invalid="ignore", over="ignore"):
             difference = self.samples - other.samples
-        return Estimate(difference, self.recorded, max(self.run_axis, other.run_axis))
+        name = f"difference in {self.name}" if self.name == other.name else f"{self.name} − {other.name}"
+        return Estimate(difference, self.recorded, max(self.run_axis, other.run_axis), name)
 
     def shifted(self, offset: Array) -> "Estimate":
         """With `offset`, one number for each step, added to every run."""

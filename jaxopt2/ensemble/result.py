@@ -53,11 +53,9 @@ class Ensemble(Node):
 
     def __getitem__(self, name: str) -> Estimate:
         if name not in self.names:
-            hint = (
-                "give x_star to record 'error'" if name == "error" else f"the metrics are {list(self.names)}"
-            )
-            raise KeyError(f"no metric {name!r} was recorded: {hint}")
-        return Estimate(self.samples[self.names.index(name)], self.recorded, self.diverged.ndim - 1)
+            hint = ", and x_star would add 'error'" if name == "error" else ""
+            raise KeyError(f"no metric {name!r} was recorded: the metrics are {list(self.names)}{hint}")
+        return Estimate(self.samples[self.names.index(name)], self.recorded, self.diverged.ndim - 1, name)
 
     def __contains__(self, name: Any) -> bool:
         return name in self.names

@@ -1,5 +1,6 @@
 """Where the runs start."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,8 @@ class PerRun(Node):
 
 def as_start(x0: Any) -> tuple[PyTree | Traced, PyTree]:
     """What the kernel starts from, and the shapes of the parameters."""
+    if inspect.isfunction(x0):
+        raise TypeError("x0 is a function: for a start that each run draws, give jo.PerRun(function)")
     if isinstance(x0, PerRun):
         draw = checks.function("PerRun's argument", x0.draw)
         traced = trace(lambda key: arrays.as_params("x0", draw(key)), key_like())

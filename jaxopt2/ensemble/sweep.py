@@ -28,9 +28,12 @@ class Sweep(Ensemble):
     def grid(self) -> dict[str, Array]:
         return dict(zip(self.keywords, self.values))
 
-    def best(self, name: str = "error") -> dict[str, Any]:
-        """The setting with the lowest mean of metric `name` at the last step, of those where no run diverged."""
-        mean = self[name].mean
+    def best(self, name: str = "error", *, maximize: bool = False) -> dict[str, Any]:
+        """The setting with the lowest mean of metric `name` at the last step, of those where no run diverged.
+
+        For a score such as accuracy, set `maximize`.
+        """
+        mean = -self[name].mean if maximize else self[name].mean
         if mean.ndim != len(self.keywords) + 1:
             raise ValueError(f"metric {name!r} must be a scalar to rank the settings by")
         usable = ~np.any(self.diverged, axis=-1) & np.isfinite(mean[..., -1])
@@ -38,6 +41,26 @@ class Sweep(Ensemble):
             raise ValueError("every setting of the grid had a run that diverged")
         index = np.unravel_index(np.argmin(np.where(usable, mean[..., -1], np.inf)), usable.shape)
         return {keyword: values[i].item() for keyword, values, i in zip(self.keywords, self.values, index)}
+
+    def at(self, **setting: float) -> Ensemble:
+        """The runs at one setting of the grid, as in `runs.at(**runs.best())`."""
+        if set(setting) != set(self.keywords):
+            raise TypeError(f"at needs a value for each of {list(self.keywords)}, got {list(setting)}")
+        index = tuple(_position(keyword, setting[keyword], values) for keyword, values in self.grid.items())
+        grid, runs = self.diverged.shape, self.continuation.runs
+        final, diverged, samples = jax.tree.map(lambda a: a[index], (self.final, self.diverged, self.samples))
+        runs = jax.tree.map(lambda a: a.reshape(*grid, *a.shape[1:])[index], runs)
+        return Ensemble(
+            final, diverged, samples, self.continuation.replace(runs=runs), self.names, self.recorded
+        )
+
+
+def _position(keyword: str, value: float, values: Array) -> int:
+    if not np.isclose(values[nearest := np.argmin(np.abs(values - value))], value, rtol=1e-6, atol=0):
+        raise ValueError(
+            f"{keyword} must be one of the grid's values, such as {values[nearest]}, got {value}"
+        )
+    return int(nearest)
 
 
 def sweep(

@@ -43,12 +43,15 @@ def tune(
     x0: PyTree,
     *,
     objective: str = "error",
+    maximize: bool = False,
     ranges: Mapping[str, tuple[float, float]] | None = None,
     max_trials: int = 100,
     key: Any = 0,
     **options: Any,
 ) -> Tuned:
     """Find keywords for `make_optimizer` that minimise the mean of metric `objective` at the last step.
+
+    Set `maximize` for a score. It must be smooth in the keywords: for one such as accuracy, use `sweep`.
 
     Each trial is one `simulate`, with the same random numbers and forward-mode derivatives. A value stays in
     its open range: (0, 1) for "momentum", "decay", "b1" and "b2", else (0, ∞), unless `ranges` says otherwise.
@@ -78,13 +81,14 @@ def tune(
         runs = simulate(problem, make_optimizer(**values(free)), x0, **quiet)
         if objective not in runs or runs[objective].mean.ndim != 1:
             raise ValueError(f'objective {objective!r} must be a scalar metric; "error" needs x_star')
-        value = jnp.where(runs.diverged.any(), jnp.inf, runs[objective].mean[-1])
+        value = jnp.where(runs.diverged.any(), jnp.inf, (-1 if maximize else 1) * runs[objective].mean[-1])
         return value, value
 
     differentiated = jax.jit(jax.jacfwd(mean, has_aux=True))
-    free, trials, converged = _descend(
-        lambda u: jax.device_get(differentiated(u)), start, checks.count("max_trials", max_trials)
-    )
+    evaluate = lambda u: jax.device_get(differentiated(u))
+    free, trials, converged, felt = _descend(evaluate, start, checks.count("max_trials", max_trials))
+    if flat := [keyword for keyword, has_slope in zip(initial, felt) if not has_slope]:
+        raise ValueError(f"the derivative of objective {objective!r} in {flat} is exactly 0, so use jo.sweep")
     found = {keyword: float(value) for keyword, value in values(free).items()}
     fresh_key = as_key(stream(as_words(key), U32(0), Purpose.FRESH))
     fresh = simulate(problem, make_optimizer(**found), x0, key=fresh_key, **options)
@@ -101,10 +105,11 @@ def _limited(free: Array, low: float, high: float) -> Array:
     return low + (jnp.exp(free) if np.isinf(high) else (high - low) * jax.nn.sigmoid(free))
 
 
-def _descend(evaluate: Callable, u: np.ndarray, max_trials: int) -> tuple[np.ndarray, int, bool]:
+def _descend(evaluate: Callable, u: np.ndarray, max_trials: int) -> tuple[np.ndarray, int, bool, np.ndarray]:
     """Gradient descent with a step length of its own for each value, which follows the signs alone (Rprop).
 
     The objective spans many orders of magnitude near instability, where the gradient's size means nothing.
+    Also returns the trials, whether it converged, and which values ever had a slope.
     """
     lengths = np.full(len(u), FIRST_STEP)
     (grad, value), trials = evaluate(u), 1
@@ -113,13 +118,15 @@ def _descend(evaluate: Callable, u: np.ndarray, max_trials: int) -> tuple[np.nda
             raise ValueError("runs diverge at initial, and at far smaller values too")
         u = u - 1
         (grad, value), trials = evaluate(u), trials + 1
+    felt = grad != 0
     while trials < max_trials and np.any(lengths * (grad != 0) > SHORTEST_STEP):
         trial = np.clip(u - np.sign(grad) * lengths, -60, 60)
         (new_grad, new_value), trials = evaluate(trial), trials + 1
+        felt |= new_grad != 0
         turned = np.sign(new_grad) != np.sign(grad)
         if new_value < value and np.isfinite(new_grad.sum()):
             lengths = np.where(turned, lengths / 2, np.minimum(1.3 * lengths, LONGEST_STEP))
             u, grad, value = trial, new_grad, new_value
         else:
             lengths = np.where(turned | ~turned.any(), lengths / 2, lengths / 1.2)
-    return u, trials, not np.any(lengths * (grad != 0) > SHORTEST_STEP)
+    return u, trials, not np.any(lengths * (grad != 0) > SHORTEST_STEP), felt

@@ -20,8 +20,10 @@ def _inverse_hessian(local: Local) -> np.ndarray:
         curvatures, U = np.linalg.eigh(H * units)
         if curvatures[0] > max(1e-14, (10 * local.eps) ** 2) * curvatures[-1]:
             return (U / curvatures) @ U.T * units
+    flat = np.flatnonzero(np.diag(H) <= 0).tolist()
     raise ValueError(
-        "the Hessian at x_hat is singular or indefinite: look for collinear columns, or a failed fit"
+        f"the Hessian at x_hat is singular or indefinite{f' in entries {flat}' if flat else ''}: "
+        "look for collinear columns, a level with only one outcome, or a failed fit"
     )
 
 

@@ -14,7 +14,7 @@ from jaxopt2.optimizers.newton import newton
 from jaxopt2.parallel import Checkpoint
 from jaxopt2.problems.local import Local
 from jaxopt2.sampling.bits import as_words
-from jaxopt2.solve import widening
+from jaxopt2.solve import safeguards
 from jaxopt2.solve.many import minimize_many
 
 WEIGHTS_AT_ONCE = 2**22
@@ -24,6 +24,16 @@ class Bootstrap(NamedTuple):
     samples: PyTree  # every replicate's fit, along a leading axis
     stderr: PyTree  # over the fits that succeeded
     failed: np.ndarray  # per replicate
+
+    def interval(self, level: float = 0.95) -> tuple[PyTree, PyTree]:
+        """The ends of the percentile interval. A failed fit counts as lying beyond both, so many make it infinite."""
+        tail = (1 - checks.number("level", level, 0, 1, ends="()")) / 2
+
+        def lower(samples: np.ndarray) -> np.ndarray:
+            failed = self.failed.reshape(-1, *[1] * (samples.ndim - 1))
+            return np.quantile(np.where(failed, -np.inf, samples), tail, axis=0, method="lower")
+
+        return jax.tree.map(lower, self.samples), jax.tree.map(lambda a: -lower(-a), self.samples)
 
     def __repr__(self) -> str:
         return f"Bootstrap of {len(self.failed):,} replicates, {self.failed.sum():,} failed\n  stderr: {self.stderr}"
@@ -66,13 +76,14 @@ def bootstrap(
         weights = np.array([resample(r) for r in range(first, first + chunk)], local.layout.dtype)
         part = None if checkpoint is None else Checkpoint.of(checkpoint).part(f"from-{first}")
         solve: Any = functools.partial(minimize_many, refit, each=weights, checkpoint=part, **options)
-        fits = widening.in_float64(solve, start) if widening.is_needed(problem, start) else solve(start)
+        fits = safeguards.guarded(solve, problem, start, options["method"], options, weights)
         parts.append(jax.device_get((fits.x, fits.status != 0)))
     samples, failed = jax.tree.map(lambda *part: np.concatenate(part)[:replicates], *parts)
     if failed.any():
-        warnings.warn(
-            f"{failed.sum()} of {replicates} bootstrap fits failed; stderr leaves them out", stacklevel=2
+        cause = (
+            "as when a resample misses a rare level's events; stderr leaves them out, and so may be too small"
         )
+        warnings.warn(f"{failed.sum()} of {replicates} bootstrap fits failed, {cause}", stacklevel=2)
     spread = lambda a: (
         a[~failed].std(axis=0, ddof=1, dtype=float) if np.sum(~failed) > 1 else np.full(a.shape[1:], np.nan)
     )

@@ -32,6 +32,8 @@ def scipy_method(optimizer: Optimizer | None = None) -> Callable[..., Any]:
     >>> fit.success, fit.x.round(6).tolist()
     (True, [1.0, 1.0])
     """
+    if isinstance(optimizer, str):
+        raise TypeError(f"optimizer must be one of ours, such as jo.bfgs() or jo.lbfgsb(), got {optimizer!r}")
     if optimizer is not None:
         as_rule("optimizer", optimizer)
     return functools.partial(_minimize, optimizer)
@@ -125,7 +127,7 @@ def _converted(fit: Result) -> Any:
         jac=fit.grad,
         success=bool(fit.success),
         status=STOPPED_BY_CALLBACK if fit.status == Status.STOPPED else int(fit.status),
-        message=fit.message,
+        message=fit.message.replace("max_steps", "maxiter"),
         nit=int(fit.steps),
         nfev=int(fit.evaluations),
         njev=int(fit.evaluations),

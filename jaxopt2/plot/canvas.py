@@ -7,6 +7,8 @@ from jaxopt2.core import extras
 
 
 def axes(ax: Any) -> Any:
+    if ax is not None and not hasattr(ax, "plot"):
+        raise TypeError(f"ax must be a matplotlib Axes, got {ax!r}: give other options by keyword")
     return (
         extras.optional("matplotlib.pyplot", "plot").subplots(layout="constrained")[1] if ax is None else ax
     )

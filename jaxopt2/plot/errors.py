@@ -39,7 +39,8 @@ def expected_error(ensembles: Any, ax: Any = None, *, metric: str = "error", lev
     values = np.concatenate(means)
     logarithmic = np.any(values > 0) and not np.any(values < 0)
     ax.set(xscale="log", yscale="log" if logarithmic else "linear", xlabel="step")
-    ax.set_ylabel("mean ‖x − x*‖²" if metric == "error" else f"mean {canvas.plain(metric)}")
+    names = dict.fromkeys("‖x − x*‖²" if e.name == "error" else canvas.plain(e.name) for *_, e in curves)
+    ax.set_ylabel(f"mean {', '.join(names)}")
     canvas.legend(ax, *named)
     return ax
 
@@ -53,6 +54,10 @@ def _estimate(item: Any, metric: str) -> Estimate:
     if not isinstance(item, Ensemble | Estimate):
         raise TypeError(f"ensembles must hold results of jo.simulate, got {type(item).__name__}")
     estimate = item[metric] if isinstance(item, Ensemble) else item
+    if estimate.run_axis:
+        raise ValueError(
+            "ensembles holds a whole sweep: pick one setting with .at(...), or use jo.plot.sweep"
+        )
     if estimate.mean.ndim != 1:
         raise ValueError(
             f"metric {metric!r} must be one scalar per run and step, but its mean has shape {estimate.mean.shape}"

@@ -1,4 +1,4 @@
-"""Bounds and predictions against the step, and errors against a hyper-parameter."""
+"""Bounds and predictions against the step."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from jaxopt2.ensemble.result import Ensemble
-from jaxopt2.ensemble.sweep import Sweep
 from jaxopt2.plot import canvas
 from jaxopt2.plot.errors import expected_error
 from jaxopt2.theory import Constants, constants, distance_bound, predict
@@ -57,46 +56,5 @@ def bounds(
     for rate, curve in curves.items():
         ax.plot(t, curve, label=f"step size {rate:g}")
     ax.set(yscale="log", xlabel="step", ylabel="bound on E‖x − x*‖²", title=_bound_name(constants))
-    canvas.legend(ax)
-    return ax
-
-
-def sweep(runs: Sweep, ax: Any = None, *, metric: str = "error", level: float = 0.95) -> Any:
-    """The last mean of `metric` against the grid's first keyword, with a line for each setting of the others.
-
-    A cross at the top marks a setting where some run diverged.
-
-    >>> problem = jo.problems.least_squares([[1.0], [1.0]], [0.0, 2.0])
-    >>> runs = jo.sweep(problem, jo.sgd, {"learning_rate": [0.01, 0.1, 9]}, [0.0], steps=99, runs=9, x_star=[1.0])
-    >>> jo.plot.sweep(runs).get_xlabel()
-    'learning_rate'
-    """
-    if not isinstance(runs, Sweep):
-        raise TypeError(f"runs must be the result of jo.sweep, got {type(runs).__name__}")
-    (name, values), *others = runs.grid.items()
-    mean, low, high = (a[..., -1] for a in (runs[metric].mean, *runs[metric].interval(level)))
-    diverged, order, ax = np.any(runs.diverged, axis=-1), np.argsort(values), canvas.axes(ax)
-    for index in np.ndindex(mean.shape[1:]):
-        at = (order, *index)
-        label = ", ".join(
-            f"{canvas.plain(keyword)} = {grid[i]:g}" for (keyword, grid), i in zip(others, index)
-        )
-        shown = lambda a, at=at: np.where(diverged[at], np.nan, a[at])
-        (line,) = ax.plot(values[order], shown(mean), "o-", markersize=3, label=label or None)
-        known = (low[at] > 0) | (mean[at] <= 0)  # a log axis cannot show a band that reaches below zero
-        ax.fill_between(
-            values[order], shown(low), shown(high), known, color=line.get_color(), alpha=0.25, linewidth=0
-        )
-        lost = values[order][diverged[at]]
-        ax.plot(
-            lost, np.full(len(lost), 0.97), "x", color=line.get_color(), transform=ax.get_xaxis_transform()
-        )
-    if diverged.any():
-        ax.plot([], [], "kx", label="diverged")
-    scale = lambda a: "log" if a.size and a.min() > 0 and a.max() > 10 * a.min() else "linear"
-    ax.set(xscale=scale(values), yscale=scale(mean[~diverged]), xlabel=canvas.plain(name))
-    if ax.get_yscale() == "log" and mean[~diverged].max() > 1e6 * (best := mean[~diverged].min()):
-        ax.set_ylim(best / 2, 1e6 * best)  # unstable settings would flatten the rest
-    ax.set_ylabel(f"mean {canvas.plain(metric)} at step {runs.steps[-1]:,}")
     canvas.legend(ax)
     return ax

@@ -1,5 +1,6 @@
 """The mean of a loss over the rows of a data set."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -38,7 +39,8 @@ class FiniteSum(Problem):
     def __init__(
         self, loss: Callable[..., Array], data: PyTree, *, weights: Any = None, stochastic: bool = False
     ):
-        self._fill(foreign(checks.function("loss", loss)), arrays.as_rows("data", data), weights, stochastic)
+        _check_arguments(checks.function("loss", loss), stochastic)
+        self._fill(foreign(loss), arrays.as_rows("data", data), weights, stochastic)
 
     def _fill(self, loss: Any, data: PyTree, weights: Any, stochastic: bool) -> None:
         if weights is not None:
@@ -88,6 +90,17 @@ class FiniteSum(Problem):
         if (factor := scheme.weight(ticket.drawn)) is not None:
             weights = factor if weights is None else weights * factor
         return Batch(self.loss, rows, weights, ticket.keys)
+
+
+def _check_arguments(loss: Any, stochastic: bool) -> None:
+    try:
+        inspect.signature(loss, follow_wrapped=False).bind(*[None] * (3 if stochastic else 2))
+    except TypeError as error:
+        raise TypeError(
+            f"loss must take (params, row), or with stochastic=True (params, row, key): {error}"
+        ) from error
+    except ValueError:  # a built-in without a signature
+        pass
 
 
 @jax.jit

@@ -21,6 +21,8 @@ class Local:
     def __init__(self, problem: Any, point: PyTree, name: str):
         if not isinstance(problem, FiniteSum) or problem.stochastic:
             raise TypeError("problem must be a jo.FiniteSum whose loss is not stochastic")
+        if hasattr(point, "success"):
+            raise TypeError(f"{name} must be a point, not a Result: give its .x")
         self.params = arrays.as_params(name, point)
         try:
             self.width = problem.traced(self.params).row_width()

@@ -4,12 +4,10 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxopt2.core import arrays, checks, tree
 from jaxopt2.core.flat import product
 from jaxopt2.core.node import Node
-from jaxopt2.core.tracing import is_traced
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.problems.finite_sum import FiniteSum
 
@@ -108,24 +106,6 @@ class Regression(FiniteSum):
         self._fill(
             loss(None if isinstance(l2, float) and l2 == 0 else l2), tuple(columns.values()), weights, False
         )
-
-    def is_collinear(self) -> bool:
-        """Whether a sample of the rows has columns so nearly dependent that float32 may miss the minimum."""
-        X = self.data[0]
-        if (
-            is_traced(self)
-            or not isinstance(self.loss, LinearLoss)
-            or len(X.devices()) > 1
-            or X.shape[1] > 256
-        ):
-            return False
-        rows = np.asarray(X)[:: 1 + len(X) // 2048].astype(float)
-        gram = rows.T @ rows / len(rows) + np.eye(X.shape[1]) * (
-            0 if self.loss.l2 is None else float(self.loss.l2)
-        )
-        sizes = np.sqrt(np.diag(gram)) + np.finfo(float).tiny
-        curvatures = np.linalg.eigvalsh(gram / sizes / sizes[:, None])
-        return bool(curvatures[0] < 1e-4 * curvatures[-1])
 
     def traced(self, params: PyTree) -> Self:
         if not isinstance(self.loss, LinearLoss) or not hasattr(params, "shape"):

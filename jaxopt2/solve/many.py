@@ -17,7 +17,7 @@ from jaxopt2.core.rule import Optimizer
 from jaxopt2.core.tracing import is_tracing
 from jaxopt2.core.tree import PyTree
 from jaxopt2.descent.loop import Solve
-from jaxopt2.solve import single, widening
+from jaxopt2.solve import safeguards, single
 from jaxopt2.solve.kernel import Lane, Solves
 from jaxopt2.solve.result import Result
 from jaxopt2.solve.task import Task
@@ -54,11 +54,23 @@ def minimize_many(
     """
     checks.choice("derivative", derivative, ("implicit", "unrolled"))
     lanes = _lanes(starts, each)
-    if widening.is_needed(fun, lanes.x0):
-        options |= dict(
-            history=history, callback=callback, progress=progress, mesh=mesh, checkpoint=checkpoint
-        )
-        return widening.in_float64(lambda x0: minimize_many(fun, x0, method, each=each, **options), lanes.x0)
+    running = history, callback, derivative, progress, mesh, checkpoint
+    solve = lambda x0: _solve(fun, Lane(x0, lanes.each), method, options, *running)
+    return safeguards.guarded(solve, fun, lanes.x0, method, options)
+
+
+def _solve(
+    fun: Any,
+    lanes: Lane,
+    method: Any,
+    options: dict[str, Any],
+    history: bool,
+    callback: Any,
+    derivative: str,
+    progress: bool | None,
+    mesh: Any,
+    checkpoint: Any,
+) -> Result:
     count = len(jax.tree.leaves(lanes)[0])
     like = tree.element_like(lanes)
     task = Task.of(fun, like.x0, like.each, method, **options)

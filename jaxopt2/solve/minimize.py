@@ -8,7 +8,7 @@ from jaxopt2.core import arrays, checks
 from jaxopt2.core.rule import Optimizer
 from jaxopt2.core.tracing import is_tracing
 from jaxopt2.core.tree import PyTree
-from jaxopt2.solve import single, widening
+from jaxopt2.solve import safeguards, single
 from jaxopt2.solve.result import Result
 from jaxopt2.solve.task import Task
 
@@ -65,14 +65,15 @@ def minimize(
     options: dict[str, Any] = dict(
         args=args, lower=lower, upper=upper, tol=tol, norm=norm, max_steps=max_steps
     )
+    options |= dict(has_aux=has_aux, maximizing=bool(maximizing))
 
     def solve(x0: PyTree) -> Result:
-        task = Task.of(fun, x0, None, method, has_aux=has_aux, maximizing=bool(maximizing), **options)
+        task = Task.of(fun, x0, None, method, **options)
         if not is_tracing():
             return single.eager(task, x0, history, callback, progress)
         return single.traceable(callback)(task, x0, int(task.max_steps), bool(history), callback, derivative)
 
-    return widening.in_float64(solve, x0) if widening.is_needed(fun, x0) else solve(x0)
+    return safeguards.guarded(solve, fun, x0, method, options)
 
 
 def maximize(fun: Callable[..., Any], x0: PyTree, method: Optimizer | None = None, **options: Any) -> Result:

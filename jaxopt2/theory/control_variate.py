@@ -49,4 +49,4 @@ def expected_error(problem: Any, x_star: PyTree, x0: PyTree, learning_rate: Rate
     options["keep_final"] = False
     runs = simulate(paired, sgd(learning_rate), both, metrics={"excess": excess}, **options)
     known = chain.predict(local, x0, learning_rate, runs.steps, exact=False).error
-    return runs["excess"].shifted(known)
+    return runs["excess"].shifted(known).replace(name="error")
