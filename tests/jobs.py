@@ -207,5 +207,6 @@ def peak_memory(folder):
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_disable_most_optimizations", True)  # of the solves under `jit`
     name, folder, *rest = sys.argv[1:]
     globals()[name](Path(folder), *rest)

@@ -91,7 +91,7 @@ def run_halfway(run, directory, monkeypatch):
 
 
 @pytest.mark.parametrize("run", [swept, summarised, solved])
-def test_another_plan_and_every_later_release_take_up_a_checkpoint(run, tmp_path, monkeypatch):
+def test_another_plan_and_every_later_release_take_up_a_checkpoint(run, tmp_path, monkeypatch, unoptimised):
     expected = run()
     run_halfway(run, tmp_path / "now", monkeypatch)
     for archive in STORED.glob(f"format-*-{run.__name__}.zip"):

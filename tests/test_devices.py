@@ -53,7 +53,7 @@ def test_two_processes_agree_with_one_and_resume_after_ctrl_c(tmp_path, on_one_d
 
 
 @pytest.fixture
-def accelerator(monkeypatch):
+def accelerator(monkeypatch, unoptimised):
     """Call it to have the CPU taken for an accelerator."""
 
     def pretend():

@@ -8,7 +8,6 @@ import pytest
 import scipy.optimize
 
 import jaxopt2 as jo
-from jaxopt2.parallel import machine
 from tests import references as ref
 from tests.hard_cases import CASES, judge
 
@@ -35,8 +34,7 @@ def test_hard_cases_with_the_default_method(case):
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_no_false_success_on_the_hard_cases(name, monkeypatch):
-    monkeypatch.setitem(machine.CPU_OPTIONS, "xla_backend_optimization_level", 0)  # the time is all compiling
+def test_no_false_success_on_the_hard_cases(name, unoptimised):
     verdicts = {c.name: solve(c, METHODS[name]) for c in CASES if c.bounds is None or name == "lbfgsb"}
     faults = {case: verdict for case, verdict in verdicts.items() if verdict}
     assert not [v for v in faults.values() if name != "gradient_descent" or "false success" in v], faults

@@ -76,7 +76,7 @@ def test_non_negative_least_squares_match_scipy_alone_and_batched():
 @pytest.mark.parametrize(
     "make", [jo.prox.l1, lambda t: jo.prox.group_lasso(t, np.arange(70) // 5), jo.prox.simplex]
 )
-def test_derivatives_in_the_penalty(make, mode, p):
+def test_derivatives_in_the_penalty(make, mode, p, unoptimised):
     X, y = regression(150, 70)
     size = 70 if p == 70 or "lambda" in repr(make) else p
     problem = jo.problems.least_squares(X[:, :size], y)
