@@ -113,3 +113,9 @@ def test_iterate_leaves_masked_parameters_alone():
 def test_bad_hyper_parameters_are_named(make, name):
     with pytest.raises((ValueError, TypeError), match=name):
         make()
+
+
+def test_an_eager_update_takes_a_whole_model_as_params():
+    grads, model = {"w": jnp.ones(2), "activation": None}, {"w": jnp.zeros(2), "activation": jnp.tanh}
+    updates, _ = jo.sgd(0.5).update(grads, jo.sgd(0.5).init(grads), model)
+    assert updates["w"].tolist() == [-0.5, -0.5]

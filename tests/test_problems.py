@@ -96,3 +96,9 @@ def test_data_are_copied():
 def test_bad_data_are_named(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def test_a_problem_takes_a_series_and_averages_bools():
+    problem = jo.problems.least_squares([[1, 0], [1, 1]], [1, 3])
+    assert problem(pd.Series([1.0, 1.0], ["a", "b"])) == 0.5
+    assert jo.FiniteSum(lambda cut, row: jax.nn.relu(row) > cut, np.arange(40.0))(9) == 0.75

@@ -26,6 +26,10 @@ def _is_number_list(value: Any) -> bool:
     return _is_number(value) or (isinstance(value, list) and not value)
 
 
+def _is_frame(value: Any) -> bool:
+    return hasattr(value, "__array__") and not isinstance(value, np.ndarray | np.generic | jax.Array)
+
+
 def _on_host(name: str, value: Any) -> np.ndarray:
     try:
         array = np.asarray(value)
@@ -147,10 +151,9 @@ def require(name: str, array: Array, holds: Any, need: str) -> None:
 
 
 def stack_lists(value: PyTree) -> PyTree:
-    """Make each list of numbers one array, and leave the rest as it is."""
-    return jax.tree.map(
-        lambda a: jnp.asarray(a, float) if isinstance(a, list) else a, value, is_leaf=_is_number_list
-    )
+    """Make each list of numbers or series one array, and leave the rest as it is."""
+    convert = lambda a: jnp.asarray(a, float) if isinstance(a, list) or _is_frame(a) else a
+    return jax.tree.map(convert, value, is_leaf=_is_number_list)
 
 
 def as_arguments(args: Any) -> tuple[Any, ...]:
@@ -161,7 +164,6 @@ def as_arguments(args: Any) -> tuple[Any, ...]:
         if isinstance(leaf, float | np.floating):
             with jax.ensure_compile_time_eval():
                 return jnp.asarray(leaf)
-        is_frame = hasattr(leaf, "__array__") and not isinstance(leaf, np.ndarray | np.generic | jax.Array)
-        return _on_host("args", leaf) if is_frame or _is_number_list(leaf) else leaf
+        return _on_host("args", leaf) if _is_frame(leaf) or _is_number_list(leaf) else leaf
 
     return jax.tree.map(convert, args if isinstance(args, tuple) else (args,), is_leaf=_is_number_list)

@@ -6,7 +6,7 @@ import jax
 import optax
 
 from jaxopt2.core.node import Node
-from jaxopt2.core.tracing import foreign, holds_foreign_code, is_tracing
+from jaxopt2.core.tracing import foreign, holds_foreign_code, is_numeric, is_tracing
 from jaxopt2.core.tree import PyTree
 
 Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
@@ -24,7 +24,7 @@ class Rule(Node):
     def __call__(
         self, grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, PyTree]:
-        if self.reads_extras or is_tracing() or holds_foreign_code(self):
+        if self.reads_extras or is_tracing() or holds_foreign_code(self) or not is_numeric(params):
             return self.update(grads, state, params, **extra)
         return _compiled_update(self, grads, state, params)
 

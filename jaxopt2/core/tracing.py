@@ -31,6 +31,11 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_numeric(tree: PyTree) -> bool:
+    """Whether the tree can be an argument of compiled code."""
+    return all(isinstance(leaf, jax.Array) or core.valid_jaxtype(leaf) for leaf in jax.tree.leaves(tree))
+
+
 class Foreign(Node):
     """A user's callable inside one of our pytrees. If it is itself a pytree of arrays, they stay leaves."""
 
@@ -45,7 +50,7 @@ def foreign(value: Any) -> Any:
     """Wrap a callable so that it can be a field of a `Node`. Anything else is returned as it is."""
     if not callable(value) or isinstance(value, Node):
         return value
-    if all(map(core.valid_jaxtype, jax.tree.leaves(value))):
+    if is_numeric(value):
         return Foreign(value, None)
     return Foreign(None, value)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxopt2.core import arrays, checks, tree
 from jaxopt2.core.node import static
-from jaxopt2.core.tracing import foreign, is_traced, trace, trace_loss
+from jaxopt2.core.tracing import foreign, holds_foreign_code, is_traced, trace, trace_loss
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.problems.base import Batch, Problem, Ticket, key_like
 from jaxopt2.problems.chunks import mean_in_chunks
@@ -59,8 +59,15 @@ class FiniteSum(Problem):
 
     def __call__(self, params: PyTree, key: Any = 0) -> Array:
         """The mean loss. A stochastic loss gets one key per row, derived from `key`."""
-        params = arrays.stack_lists(params)
-        return _mean_loss(self.traced(params), params, as_words(key) if self.stochastic else None)
+        problem, params = self.normalised(), arrays.stack_lists(params)
+        if holds_foreign_code(self.loss):  # unchecked, since the mean of a bool makes a fine metric
+            smooth = all(
+                jnp.issubdtype(jnp.result_type(leaf), jnp.floating) for leaf in jax.tree.leaves(params)
+            )
+            problem = problem.replace(
+                loss=trace(self.loss, params, *self._inputs_like(), differentiated=smooth)
+            )
+        return _mean_loss(problem, params, as_words(key) if self.stochastic else None)
 
     def gradient(self, params: PyTree) -> PyTree:
         """∇g, a chunk of rows at a time, so that many runs can take it at once."""
@@ -74,9 +81,11 @@ class FiniteSum(Problem):
     def row_like(self) -> PyTree:
         return tree.element_like(self.data)
 
+    def _inputs_like(self) -> tuple[PyTree, ...]:
+        return (self.row_like(), key_like()) if self.stochastic else (self.row_like(),)
+
     def traced(self, params: PyTree) -> Self:
-        inputs = (self.row_like(), key_like()) if self.stochastic else (self.row_like(),)
-        return self.replace(loss=trace_loss("loss", self.loss, params, *inputs)).normalised()
+        return self.replace(loss=trace_loss("loss", self.loss, params, *self._inputs_like())).normalised()
 
     def scheme(self, sampling: Any, batch_size: int) -> Scheme:
         return as_scheme(sampling, self.n, batch_size)
