@@ -10,7 +10,7 @@ import numpy as np
 from jaxopt2.core.checks import COUNT_LIMIT
 from jaxopt2.core.sharding import automatic
 from jaxopt2.core.tracing import is_traced
-from jaxopt2.core.tree import Array, PyTree
+from jaxopt2.core.tree import Array, PyTree, is_key
 
 
 def _is_number(value: Any) -> bool:
@@ -56,7 +56,7 @@ def as_array(name: str, value: Any, *, inexact: bool = False, finite: bool = Tru
         value = jnp.asarray(value)
     if not isinstance(value, jax.Array):
         value = _on_host(name, value)
-    elif jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    elif is_key(value):
         return value
     exact = not jnp.issubdtype(value.dtype, jnp.inexact)
     dtype = jax.dtypes.canonicalize_dtype(float if inexact and exact else value.dtype)

@@ -10,6 +10,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxopt2.core.tree import is_key
+
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 OPEN_ENDED = ("while", "callback", "ffi")
 JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
@@ -74,7 +76,7 @@ def digest(value: Any) -> Hashable:
     """A short stand-in for the contents of an array."""
     if isinstance(value, jax.core.Tracer):
         return object()
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if isinstance(value, jax.Array) and is_key(value):
         with jax.ensure_compile_time_eval():
             value = jax.random.key_data(value)
     raw = np.asarray(value).tobytes()

@@ -52,6 +52,10 @@ def two_sum(a: PyTree, b: PyTree) -> tuple[PyTree, PyTree]:
     return total, subtract(b, subtract(total, a))
 
 
+def is_key(array: Array) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
 def size(tree: PyTree) -> int:
     return sum(math.prod(jnp.shape(leaf)) for leaf in jax.tree.leaves(tree))
 

@@ -19,9 +19,8 @@ from jaxopt2.sampling.draws import Draws, Purpose, stream
 from jaxopt2.sampling.schemes import Scheme
 
 SETTLE_EVERY = 16
-SHORT_ROW = (
-    8 if jax.__version_info__ < (0, 11) else 0
-)  # jax 0.10 is slow over the short rows of many matrices
+# jax 0.10 is slow over the short rows of many matrices.
+SHORT_ROW = 8 if jax.__version_info__ < (0, 11) else 0
 
 
 class Run(NamedTuple):

@@ -7,11 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxopt2.core.tree import PyTree
-
-
-def is_key(array: Any) -> bool:
-    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+from jaxopt2.core.tree import PyTree, is_key
 
 
 def without_keys(tree: PyTree) -> PyTree:

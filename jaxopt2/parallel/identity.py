@@ -1,5 +1,6 @@
 """Descriptions of a job's arguments that another process, or another release, can compare with its own."""
 
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ import optax
 
 from jaxopt2.core.flat import irregular
 from jaxopt2.core.tracing import Traced
-from jaxopt2.core.tree import PyTree
-from jaxopt2.parallel.host import hash_of, is_key
+from jaxopt2.core.tree import PyTree, is_key
+from jaxopt2.parallel.host import hash_of
 
 
+@functools.cache
 def versions() -> dict[str, str]:
     """Of the libraries that decide how a function is traced. Ours is a hash, since every commit is a release."""
     source = [path.read_bytes() for path in sorted(Path(__file__).parent.parent.rglob("*.py"))]

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt2.core.tree import PyTree
-from jaxopt2.parallel.host import is_key, to_host, with_keys
+from jaxopt2.core.tree import PyTree, is_key
+from jaxopt2.parallel.host import to_host, with_keys
 from jaxopt2.parallel.kernel import Kernel
 from jaxopt2.parallel.machine import Plan
 from jaxopt2.parallel.pieces import Piece, Shelf, padded

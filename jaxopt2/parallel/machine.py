@@ -106,7 +106,7 @@ def plan_uneven(devices: Devices, lanes: int, footprint: int, work: float) -> tu
     share = math.ceil(lanes / len(devices))
     if not devices.are_cpus:
         bundle = _fitting(devices, share, 32 * footprint)
-        return Plan(devices, 1, bundle, bundle, FUSED_STEPS, fused=1), bundle
+        return Plan(devices, 1, bundle, bundle, FUSED_STEPS), bundle
     threads = _threads(devices, share)
     bundle = _even_bundle(share, min(BUNDLE_BYTES // (8 * footprint), 4096), threads)
     tile = min(16 * TILE_NUMBERS // footprint, 128, bundle)

@@ -36,9 +36,10 @@ def run(
         if checkpoint is not None:
             raise TypeError("checkpoint cannot be used under jit, grad or vmap")
         return condense(0, Waves(kernel, plan.devices, plan.tile).complete(lanes))
+    arguments = identity() if plan.devices.span_processes or checkpoint is not None else {}
     if plan.devices.span_processes:
-        plan.devices.require_same(identity())
-    store = None if checkpoint is None else Store(Checkpoint.of(checkpoint), identity(), plan.devices)
+        plan.devices.require_same(arguments)
+    store = None if checkpoint is None else Store(Checkpoint.of(checkpoint), arguments, plan.devices)
     job = Job(kernel, lanes, plan, work, condense, None if store is None else store.load())
     with Progress(progress, label, 1) as bar, held_ctrl_c() as pressed:
         while not job.is_finished:

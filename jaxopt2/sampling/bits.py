@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt2.core.tree import Array
+from jaxopt2.core.tree import Array, is_key
 
 U32 = np.uint32
 ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -56,7 +56,7 @@ def as_words(key: Any) -> Words:
             raise ValueError(f"key must fit in 64 bits, got {key}")
         return Words(*map(U32, divmod(int(key) % 2**64, 2**32)))
     if isinstance(key, jax.Array | np.ndarray):
-        if key.shape == () and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+        if key.shape == () and is_key(key):
             data = jax.random.key_data(key)
             return Words(*(data if data.shape == (2,) else jax.random.bits(key, (2,), U32)))
         if key.shape == () and jnp.issubdtype(key.dtype, jnp.integer):
