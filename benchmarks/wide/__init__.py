@@ -1,4 +1,4 @@
-"""Every optimiser and driver through each interface, beside its fastest peer. Nothing was tuned on these inputs."""
+"""Every optimiser and driver through each interface, beside its fastest peer."""
 
 from collections.abc import Callable
 from typing import NamedTuple
