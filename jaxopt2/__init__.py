@@ -1,7 +1,7 @@
 """Differentiable optimisers on JAX, and thousands of runs of them at once."""
 
 from jaxopt2 import distances, inference, interop, plot, problems, prox, sampling, schedules, theory
-from jaxopt2.core.rule import iterate
+from jaxopt2.core.conventions import iterate
 from jaxopt2.core.status import Status
 from jaxopt2.descent import line_search
 from jaxopt2.ensemble.estimate import Estimate

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt2.core import arrays, checks, tree
+from jaxopt2.core import arrays, checks, settings, tree
 from jaxopt2.core.box import Box, per_leaf
 from jaxopt2.core.flat import Layout, length
 from jaxopt2.core.node import Node, static
@@ -23,12 +23,14 @@ __all__ = ["box", "custom", "elastic_net", "group_lasso", "l1", "l2_ball", "nonn
 class Prox(Node):
     """Subclasses work on the parameters as one vector."""
 
+    @settings.own()
     def __call__(self, v: PyTree, step: Array = 1.0) -> PyTree:
-        layout = Layout.of(v := arrays.stack_lists(v))
+        layout = Layout.of(v := arrays.stack_lists("v", v))
         return layout.unravel(self.apply(layout.ravel(v), jnp.asarray(step, layout.dtype), layout))
 
+    @settings.own()
     def penalty(self, x: PyTree) -> Array:
-        layout = Layout.of(x := arrays.stack_lists(x))
+        layout = Layout.of(x := arrays.stack_lists("x", x))
         return self.measure(layout.ravel(x), layout)
 
     def apply(self, v: Array, step: Array, layout: Layout) -> Array:

@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 from unittest import mock
@@ -77,7 +76,7 @@ def sharded_fit():
     problem = jo.problems.poisson(X, y, weights=w)
     fit = jo.minimize(problem, jnp.zeros(3))
     with mock.patch.multiple(jo.problems.finite_sum, WHOLE_NUMBERS=300, CHUNK_NUMBERS=300):
-        jo.problems.finite_sum._mean_loss.clear_cache()
+        jax.clear_caches()
         solve = (
             jax.jit(lambda problem: jo.minimize(problem, np.zeros(3), jo.newton_cg()).x)
             .lower(problem)
@@ -133,12 +132,21 @@ def in_a_cluster(folder, port, process):
     local = jax.sharding.Mesh(jax.local_devices(), ("local",))
     long_job(key=int(process), runs=3, steps=1, mesh=local)
     job = lambda: long_job(runs=4001, checkpoint=jo.Checkpoint(folder / "saved", every=0))
-    if process == "1":
-        interrupt_once_saved(folder / "saved")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores Ctrl-C
+
+    def save_then_interrupt(*arguments, save=jo.parallel.store.Store.save):
+        save(*arguments)
+        if process == "1":
+            signal.raise_signal(signal.SIGINT)
+
     try:
-        job()
+        with mock.patch.object(jo.parallel.store.Store, "save", save_then_interrupt), dawdling():
+            job()
     except KeyboardInterrupt:
-        results["resumed"] = job()["final"]
+        with mock.patch.object(
+            jo.parallel.identity, "_program", lambda *_: None
+        ):  # so that lanes are replayed
+            results["resumed"] = job()["final"]
     report(folder / process, results)
 
 
@@ -153,21 +161,23 @@ def wait_until(condition):
         time.sleep(0.001)
 
 
-def interrupt_once_saved(directory):
-    def interrupt():
-        wait_until(lambda: saves(directory))
-        signal.raise_signal(signal.SIGINT)
+def dawdling(seconds=0.05):
+    """Short calls with a pause after each, so that no machine is done before it is disturbed."""
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores Ctrl-C
-    threading.Thread(target=interrupt, daemon=True).start()
+    def dawdle(pacer, *_):
+        pacer.budget = 99
+        time.sleep(seconds)
+
+    return mock.patch.object(jo.parallel.Pacer, "observe", dawdle)
 
 
 def victim(folder, slowly):
-    def dawdle(pacer, *_):  # so that no machine is done before the last kill
-        pacer.budget = 99
-        time.sleep(0.05 * slowly)
+    def write_slowly(*arguments, write=np.savez, **arrays):
+        time.sleep(0.02 * slowly)
+        write(*arguments, **arrays)
 
-    jo.parallel.Pacer.observe, jo.parallel.machine.cores = dawdle, lambda: 2
+    dawdling(0.05 * slowly).start()
+    jo.parallel.machine.cores, np.savez = lambda: 2, write_slowly
     jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     report(folder / "result", long_job(checkpoint=jo.Checkpoint(folder / "saved", every=0)))
@@ -175,8 +185,6 @@ def victim(folder, slowly):
 
 def killed_again_and_again(folder):
     """Each victim is forked before JAX has a backend, which spares it the imports."""
-    import orbax.checkpoint  # noqa: F401
-
     saved, rng, kills = folder / "saved", random.Random(0), []
     is_saving = lambda: any(saved.glob("*tmp*"))
     while len(kills) < 20 and not (folder / "result").exists():
@@ -188,7 +196,7 @@ def killed_again_and_again(folder):
         wait_until(lambda: saves(saved) > before or not process.is_alive())  # noqa: B023
         if len(kills) % 2:
             wait_until(lambda: is_saving() or not process.is_alive())  # noqa: B023
-        time.sleep(rng.uniform(0, 0.01 if len(kills) % 2 else 0.15))
+        time.sleep(rng.uniform(0, 0.03 if len(kills) % 2 else 0.15))
         os.kill(process.pid, signal.SIGKILL)
         process.join()
         kills.append((process.exitcode, is_saving()))
@@ -207,6 +215,5 @@ def peak_memory(folder):
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_disable_most_optimizations", True)  # of the solves under `jit`
     name, folder, *rest = sys.argv[1:]
     globals()[name](Path(folder), *rest)

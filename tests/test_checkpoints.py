@@ -4,6 +4,8 @@ import json
 import pickle
 import shutil
 import signal
+import subprocess
+import warnings
 from pathlib import Path
 
 import jax
@@ -13,7 +15,7 @@ import optax
 import pytest
 
 import jaxopt2 as jo
-from jaxopt2.parallel import checkpoint, identity, job, machine, programs, progress
+from jaxopt2.parallel import identity, job, machine, programs, progress, recovery, runner, store
 from tests import jobs
 from tests.references import TINY_X, TINY_Y, tiny
 
@@ -67,11 +69,33 @@ def solved(**options):
     return fits.x, fits.status
 
 
+def weighted(**options):
+    """jax 0.10 and 0.12 round the normalised weights differently."""
+    rng = np.random.default_rng(1)
+    problem = jo.problems.logistic(
+        rng.normal(size=(999, 2)), rng.random(999) < 0.5, weights=rng.exponential(size=999)
+    )
+    options |= dict(steps=300, runs=9, sampling=jo.sampling.importance(rng.uniform(1, 3, 999)))
+    return jo.simulate(problem, jo.averaged(jo.nesterov(0.05, 0.5), 20), [0, 0], **options).final
+
+
+def scheduled(later=0.01, **options):
+    method = optax.sgd(lambda t: jnp.where(t < 100, 0.05, later))
+    return jo.simulate(tiny(), method, [0, 0], steps=300, runs=9, **options).final
+
+
+def exploded(**options):
+    runs = jo.simulate(
+        jo.FiniteSum(lambda x, y: (x - y) ** 2, [1.0, 2.0]), jo.sgd(1.04), 0.0, steps=300, runs=9, **options
+    )
+    return runs.diverged, runs.final
+
+
 def run_halfway(run, directory, monkeypatch):
     """Leave a checkpoint with lanes that are finished, under way and waiting."""
 
-    def save_then_stop(self, pieces, save=checkpoint.Store.save):
-        save(self, pieces)
+    def save_then_stop(self, description, pieces, save=store.Store.save):
+        save(self, description, pieces)
         if not pieces[0].left and pieces[1].arrays:
             raise KeyboardInterrupt
 
@@ -80,7 +104,7 @@ def run_halfway(run, directory, monkeypatch):
         work(self, pause, report)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(checkpoint.Store, "save", save_then_stop)
+        patch.setattr(store.Store, "save", save_then_stop)
         patch.setattr(job.Job, "work_until", one_call)
         patch.setattr(job.Job, "pause_wanted", property(lambda _: True, lambda *_: None), raising=False)
         patch.setattr(machine, "_even_bundle", lambda share, *_: share // 3)
@@ -90,19 +114,118 @@ def run_halfway(run, directory, monkeypatch):
     programs._program.cache_clear()
 
 
-@pytest.mark.parametrize("run", [swept, summarised, solved])
-def test_another_plan_and_every_later_release_take_up_a_checkpoint(run, tmp_path, monkeypatch, unoptimised):
-    expected = run()
-    run_halfway(run, tmp_path / "now", monkeypatch)
-    for archive in STORED.glob(f"format-*-{run.__name__}.zip"):
-        shutil.unpack_archive(archive, tmp_path / archive.stem)
-    assert len(directories := list(tmp_path.iterdir())) == 1 + checkpoint.FORMAT
-    for directory in directories:
-        serial = jobs.saves(directory)
+def unpacked(name, folder):
+    shutil.unpack_archive(STORED / f"{name}.zip", folder / name)
+    return folder / name
+
+
+def assert_close(ours, expected):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-6), ours, expected)
+
+
+@pytest.fixture
+def lanes_run(monkeypatch):
+    """How many lanes each call has to begin, replays aside."""
+    counts = []
+
+    def recover(job, *arguments, recover=runner.recover):
+        recover(job, *arguments)
+        counts.append(sum(piece.stop - piece.first for piece in job.pieces if not piece.arrays))
+
+    monkeypatch.setattr(runner, "recover", recover)
+    return counts
+
+
+@pytest.mark.filterwarnings("error:checkpoint")
+@pytest.mark.parametrize("run", [swept, summarised, solved, weighted])
+def test_another_plan_takes_up_a_checkpoint(run, tmp_path, monkeypatch, lanes_run):
+    run_halfway(run, tmp_path, monkeypatch)
+    monkeypatch.setattr(recovery, "audit", None)  # the program is shown to be the same
+    resumed = run(checkpoint=tmp_path)
+    assert_close(resumed, run())
+    assert_identical(run(checkpoint=tmp_path), resumed)
+    assert lanes_run[0] > 2 * lanes_run[1] > lanes_run[2] == 0
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in STORED.glob("format-*.zip")))
+def test_every_later_release_takes_up_a_checkpoint(name, tmp_path, lanes_run):
+    """Each was left with a third of its lanes waiting, unless it is finished. In format 1 all runs shared their
+    optimiser's noise, so that work is done again."""
+    run, directory = globals()[name.split("-")[2]], unpacked(name, tmp_path / "with [brackets]")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "checkpoint")
         resumed = run(checkpoint=directory)
-        assert jobs.saves(directory) > serial > 0
-        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-6), resumed, expected)
-        assert_identical(run(checkpoint=directory), resumed)
+    assert_close(resumed, run())
+    assert_identical(run(checkpoint=directory), resumed)
+    is_redone, count = name == "format-1-swept", len(np.ravel(resumed[1])) if run in (swept, solved) else 9
+    assert (
+        any("done again" in str(w.message) for w in caught) == any(directory.glob("*.replaced")) == is_redone
+    )
+    assert lanes_run[0] == count if is_redone else lanes_run[0] <= ("finished" not in name) * 0.4 * count
+
+
+@pytest.mark.parametrize("name", ["format-1-scheduled", "format-1-scheduled-finished", "format-2-scheduled"])
+def test_a_schedule_that_changes_late_is_another_job_after_an_upgrade(name, tmp_path):
+    with pytest.raises(ValueError, match="another job, which differs in .*optimizer"):
+        scheduled(0.011, checkpoint=(directory := unpacked(name, tmp_path)))
+    assert_close(scheduled(checkpoint=directory), scheduled())
+
+
+def test_work_that_cannot_be_told_from_another_jobs_is_done_again(tmp_path, monkeypatch):
+    """x ← r·x(1 − x) is chaotic."""
+
+    def run(loss, **options):
+        return jo.simulate(jo.FiniteSum(loss, [3.9]), jo.sgd(1.0), 0.3, steps=200, runs=2, **options).final
+
+    run(lambda x, r: x**2 / 2 - r * (x**2 / 2 - x**3 / 3), checkpoint=tmp_path)
+    monkeypatch.setattr(identity, "versions", lambda: {"jax": "the next"})
+    other = lambda x, r: x**2 / 2 - r * (x**2 / 2 - x**3 / 2.99)
+    with pytest.warns(UserWarning, match="done again"):
+        assert_identical(run(other, checkpoint=tmp_path), run(other))
+    assert (tmp_path / "jaxopt2_1.replaced/arrays.npz").exists()
+
+
+def fetching(target):
+    fetch = lambda row: jax.pure_callback(
+        lambda r: r + np.float32(target), row, row, vmap_method="expand_dims"
+    )
+    return lambda x, row: (x - fetch(row)) ** 2
+
+
+def with_rule(target):
+    loss = jax.custom_jvp(lambda x, row: (x - row) ** 2)
+    loss.defjvps(lambda dx, _, x, row: 2 * (x - row - target) * dx, None)
+    return jax.jit(loss)
+
+
+def with_table(target):
+    table = jnp.zeros(5000).at[4321].set(target)
+    return jax.jit(lambda x, row: (x - row - table.sum()) ** 2)
+
+
+@pytest.mark.parametrize("make", [fetching, with_rule, with_table])
+@pytest.mark.parametrize("driver", ["simulate", "minimize_many"])
+def test_losses_that_look_alike_are_told_apart(make, driver, tmp_path):
+    def answer(target):
+        if driver == "simulate":
+            problem = jo.FiniteSum(make(target), [0.0])
+            return jo.simulate(problem, jo.sgd(0.5), 0.0, steps=5, runs=1, checkpoint=tmp_path).final[0]
+        return jo.minimize_many(make(target), [0.0], jo.sgd(0.5), each=[0.0], tol=0, checkpoint=tmp_path).x[0]
+
+    assert answer(1.0) == 1
+    with pytest.raises(ValueError, match="checkpoint .* another job"):
+        answer(7.0)
+    assert answer(1.0) == 1
+
+
+def test_a_table_inside_a_jit_is_part_of_the_program(tmp_path, monkeypatch):
+    run = lambda target: jo.simulate(
+        jo.FiniteSum(with_table(target), [0.0]), jo.sgd(0.5), 0.0, steps=1, runs=1, checkpoint=tmp_path
+    )
+    run(1.0)
+    monkeypatch.setattr(identity, "versions", lambda: {"jax": "the next"})
+    with pytest.raises(ValueError, match="another job"):
+        run(2.0)
 
 
 def call(directory, power=2, scale=1.0, optimizer=None, x0=0.0, **options):
@@ -135,14 +258,93 @@ def test_another_job_is_refused_and_nothing_is_lost(tmp_path, upgraded, monkeypa
 
 
 def test_bad_checkpoints_are_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "file").touch()
-    for bad in (tmp_path / "file", True, ""):
+    for bad in (
+        tmp_path / "file",
+        tmp_path / "file/below",
+        True,
+        "",
+        "gs://bucket/runs",
+        Path("s3://bucket"),
+    ):
         with pytest.raises((TypeError, ValueError), match="checkpoint"):
             call(bad)
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
     with pytest.raises(TypeError, match="checkpoint"):
         jax.jit(lambda: call(tmp_path))()
     call(tmp_path)
-    monkeypatch.setattr(checkpoint, "FORMAT", 0)
+    monkeypatch.setattr(store, "FORMAT", 1)
     with pytest.raises(ValueError, match="upgrade"):
         call(tmp_path)
-    assert (tmp_path / "file").exists()
+
+
+def test_odd_paths_and_other_files(tmp_path, monkeypatch, lanes_run):
+    directory = tmp_path / "rates=[0.1] *?{é}#%20"
+    others = [directory / name / "weights" for name in ("model_5.orbax-checkpoint-tmp", "7", "jaxopt2_notes")]
+    for other in others:
+        other.parent.mkdir(parents=True)
+        other.write_text("another program's")
+    run_halfway(summarised, directory, monkeypatch)
+    assert_close(summarised(checkpoint=directory), summarised())
+    assert lanes_run == [9, 3] and all(other.exists() for other in others)
+    assert len(list(directory.glob("jaxopt2_[0-9]*"))) == 2
+
+
+def test_another_process_needs_no_replay(tmp_path, monkeypatch):
+    jobs.finish(
+        jobs.python("-c", f"from tests.test_checkpoints import *; swept(checkpoint={str(tmp_path)!r})")
+    )
+    monkeypatch.setattr(recovery, "audit", None)
+    assert_identical(swept(checkpoint=tmp_path), swept())
+
+
+def test_a_busy_directory_is_refused(tmp_path, monkeypatch):
+    def intrude(*_):
+        monkeypatch.undo()
+        with pytest.raises(ValueError, match="checkpoint .* in use"):
+            call(tmp_path)
+        code = f"from tests.test_checkpoints import *; call({str(tmp_path)!r})"
+        refusals.append(jobs.python("-c", code, stderr=subprocess.PIPE).communicate()[1])
+
+    refusals = []
+    monkeypatch.setattr(progress.Progress, "update", intrude)
+    assert_identical(call(tmp_path), call(tmp_path))
+    assert b"in use" in refusals[0]
+
+
+DAMAGE = {
+    "cut short": lambda path: path.write_bytes(path.read_bytes()[: path.stat().st_size // 2]),
+    "flipped": lambda path: path.write_bytes(
+        bytes(b ^ 1 if i % 99 == 98 else b for i, b in enumerate(path.read_bytes()))
+    ),
+    "lost": Path.unlink,
+}
+
+
+@pytest.mark.parametrize("file", ["arrays.npz", "index/metadata"])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_save_falls_back_to_the_one_before(file, damage, tmp_path, monkeypatch):
+    run_halfway(summarised, tmp_path, monkeypatch)
+    expected = summarised(checkpoint=tmp_path)
+    DAMAGE[damage](tmp_path / f"jaxopt2_{jobs.saves(tmp_path)}" / file)
+    with pytest.warns(UserWarning, match="damaged"):
+        assert_identical(summarised(checkpoint=tmp_path), expected)
+    for path in tmp_path.glob("*/arrays.npz"):
+        path.write_text("")
+    with pytest.raises(ValueError, match="checkpoint .* damaged"):
+        summarised(checkpoint=tmp_path)
+
+
+def test_a_damaged_save_of_format_1_is_named(tmp_path):
+    directory = unpacked("format-1-scheduled", tmp_path)
+    for path in directory.glob("*/arrays/**/d/*"):
+        DAMAGE["cut short"](path)
+    with pytest.raises(ValueError, match="checkpoint .* damaged"):
+        scheduled(checkpoint=directory)
+
+
+def test_half_precision_is_stored_whole(tmp_path):
+    run = lambda: call(tmp_path, x0=jnp.zeros((), jnp.bfloat16))
+    assert_identical(first := run(), run())
+    assert first.dtype == jnp.bfloat16

@@ -14,8 +14,6 @@ from flax import serialization
 import jaxopt2 as jo
 from tests.references import descend
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 # name: (factory of one numeric hyper-parameter, a value that works on `bowl`)
 FACTORIES = {
     "sgd": (jo.sgd, 0.1),

@@ -9,7 +9,7 @@ import pytest
 import jaxopt2 as jo
 from tests import references as ref
 
-pytestmark = pytest.mark.usefixtures("x64", "unoptimised")
+pytestmark = pytest.mark.usefixtures("x64")
 THETA = np.array([2.0, 0.5])
 
 

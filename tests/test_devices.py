@@ -2,6 +2,7 @@
 
 import pickle
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -53,7 +54,7 @@ def test_two_processes_agree_with_one_and_resume_after_ctrl_c(tmp_path, on_one_d
 
 
 @pytest.fixture
-def accelerator(monkeypatch, unoptimised):
+def accelerator(monkeypatch):
     """Call it to have the CPU taken for an accelerator."""
 
     def pretend():
@@ -88,7 +89,7 @@ def test_the_accelerator_path_agrees_with_the_cpu_path(accelerator, on_one_devic
     monkeypatch.setattr(progress, "CALL_SECONDS", 0)  # the shortest calls
     programs._program.cache_clear()
     np.testing.assert_array_equal(train(), fused)
-    monkeypatch.setattr(jo.parallel.Devices, "memory", lambda _: 2**17)  # several waves
+    monkeypatch.setattr(jo.parallel.Devices, "free_memory", lambda _: 2**17)  # several waves
     np.testing.assert_allclose(train(), fused, rtol=2e-5, atol=2e-6)
 
 
@@ -119,3 +120,30 @@ def test_lowers_for_cuda_at_full_precision_without_callbacks(job, accelerator):
 def test_mesh_must_be_a_mesh():
     with pytest.raises(TypeError, match="mesh"):
         jo.simulate(tiny(), jo.sgd(0.1), [0, 0], steps=1, runs=1, mesh=jax.devices())
+
+
+def test_custom_rules_get_full_precision_too(accelerator):
+    accelerator()
+    matrix = np.random.default_rng(0).normal(size=(20, 20)).astype("float32")
+    forward, backward = jax.custom_jvp(lambda x: x @ matrix), jax.custom_vjp(lambda x: x @ matrix)
+    forward.defjvps(lambda dx, *_: dx @ matrix)
+    backward.defvjp(lambda x: (x @ matrix, None), lambda _, g: (matrix @ g,))
+    loss = lambda f: lambda x, row=1.0: jnp.sum(jnp.cosh(f(x) - row))
+    for job in (
+        lambda x: jo.simulate(jo.FiniteSum(loss(backward), [1.0]), jo.sgd(0.1), x, steps=2, runs=2).final,
+        lambda x: jo.minimize(loss(backward), x).x,
+        lambda x: jo.lbfgs().update(x, jo.lbfgs().init(x), x, value_fn=loss(backward))[0],
+        jax.grad(lambda x: jo.minimize(loss(forward), x, args=(x,)).x[0]),
+    ):
+        products = re.findall(r"stablehlo.dot_general.*", jax.jit(job).lower(jnp.zeros(20)).as_text())
+        assert products and all("HIGHEST" in product for product in products)
+
+
+def test_memory_that_is_in_use_is_not_planned_with():
+    def lanes(in_use):
+        card = mock.Mock(platform="gpu", process_index=0)
+        card.memory_stats.return_value = {"bytes_limit": 2**33, "bytes_in_use": in_use}
+        return machine.plan(jo.parallel.Devices((card,), (1,)), 2**30, 1, 2**20, 4).wave
+
+    assert lanes(0) == pytest.approx(8 * lanes(7 * 2**30), rel=0.01) and lanes(2**20) == lanes(2**21)
+    assert lanes(2**33) == 1

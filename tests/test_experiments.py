@@ -20,7 +20,7 @@ def wells(x):
 @pytest.mark.parametrize(
     "method", [None, jo.lbfgs(), jo.newton(), jo.lbfgsb(-1, 1.5), jo.nesterov(0.05, 0.5)]
 )
-def test_many_returns_what_separate_solves_return(method, tiled, monkeypatch, x64, unoptimised):
+def test_many_returns_what_separate_solves_return(method, tiled, monkeypatch, x64):
     monkeypatch.setattr(machine, "COMPILES_SMALL_LOOPS", not tiled)
     starts = np.random.default_rng(0).uniform(-3, 3, (601, 2))
     fits = jo.minimize_many(wells, starts, method, tol=1e-7)

@@ -60,7 +60,7 @@ def test_general_form_follows_its_definition(x64):
 
 
 @pytest.mark.parametrize(
-    ("name", "numbers"), dict(sgd=0, heavy_ball=100, nesterov=101, adagrad=100, adam=201).items()
+    ("name", "numbers"), dict(sgd=0, heavy_ball=100, nesterov=202, adagrad=100, adam=201).items()
 )
 def test_unused_terms_hold_no_state(name, numbers):
     assert sum(leaf.size for leaf in jax.tree.leaves(PAIRS[name][0](0.1).init(jnp.zeros(100)))) == numbers

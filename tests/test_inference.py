@@ -1,7 +1,11 @@
+import warnings
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import statsmodels.api as sm
+from scipy.optimize import curve_fit
 
 import jaxopt2 as jo
 from jaxopt2 import inference
@@ -140,3 +144,139 @@ def test_bootstrap_intervals():
     )
     low, high = fits._replace(failed=np.arange(4000) < 200).interval()
     assert (low[0], high[0]) == (-np.inf, np.inf)
+
+
+@pytest.mark.parametrize("noise", [0.01, 0.8, 10])
+@pytest.mark.parametrize(
+    "square",
+    [
+        lambda m, y: (m - y) ** 2,
+        lambda m, y: 3 * jnp.square(y - m),
+        lambda m, y: (jnp.log(m) - jnp.log(y)) ** 2,
+    ],
+    ids=["plain", "scaled", "logarithms"],
+)
+@jax.enable_x64(False)
+def test_fisher_errors_of_a_users_squared_residuals(square, noise):
+    t = np.linspace(0, 200, 100)
+    y = 1000 * np.exp(-0.01 * t) + noise * np.random.default_rng(0).normal(size=100)
+    link = np.log if square(2.0, 1.0) < 1 else np.asarray
+    x, covariance = curve_fit(lambda t, a, k: link(a * np.exp(-k * t)), t, link(y), [900, 0.02])
+    problem = jo.FiniteSum(lambda p, row: square(p[0] * jnp.exp(-p[1] * row[0]), row[1]), (t, y))
+    np.testing.assert_allclose(
+        inference.standard_errors(problem, x, "fisher"), np.diag(covariance) ** 0.5, rtol=0.02
+    )
+
+
+def logistic_sample():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 2))
+    y = (X @ [1, -0.5] + rng.logistic(size=200) > 0).astype(float)
+    return X, y, sm.Logit(y, X).fit(disp=0)
+
+
+def bernoulli(b, row):
+    return jax.nn.softplus(row[0] @ b) - row[1] * row[0] @ b
+
+
+def test_fisher_errors_of_a_users_likelihood():
+    X, y, expected = logistic_sample()
+    np.testing.assert_allclose(
+        inference.standard_errors(jo.FiniteSum(bernoulli, (X, y)), expected.params, "fisher"), expected.bse
+    )
+
+    X, y = map(np.asarray, load("stackloss"))
+    fit, n = sm.OLS(y, X).fit(), len(y)
+    normal = lambda p, row: -jax.scipy.stats.norm.logpdf(row[1], row[0] @ p["b"], p["sigma"])
+    best = {"b": fit.params, "sigma": (fit.ssr / n) ** 0.5}
+    errors = inference.standard_errors(jo.FiniteSum(normal, (X, y)), best, "fisher")
+    np.testing.assert_allclose(errors["b"], fit.bse * ((n - 4) / n) ** 0.5)
+    np.testing.assert_allclose(errors["sigma"], best["sigma"] / (2 * n) ** 0.5)
+
+
+@pytest.mark.parametrize(
+    ("make", "word"),
+    [
+        (lambda *data: jo.problems.logistic(*data, weights=np.full(200, 1000.0)), "weights"),
+        (lambda *data: jo.FiniteSum(bernoulli, data, weights=np.linspace(0.5, 1.5, 200)), "weights"),
+        (lambda *data: jo.problems.logistic(*data, l2=0.01), "penalty"),
+        (lambda *data: jo.problems.least_squares(*data, l2=0.01), "penalty"),
+        (lambda *data: jo.FiniteSum(lambda b, row: bernoulli(b, row) + 1e-3 * b @ b, data), "penalty"),
+        (
+            lambda *data: jo.FiniteSum(
+                jax.jit(lambda b, row: (bernoulli(b, row) + abs(b[1]) / 99) / 2), data
+            ),
+            "penalty",
+        ),
+        (lambda *data: jo.FiniteSum(lambda b, row: 2 * bernoulli(b, row), data), "log-likelihood"),
+        (
+            lambda *data: jo.FiniteSum(lambda b, row: jnp.log(jnp.cosh((row[0] @ b - row[1]) / 9)), data),
+            "log-likelihood",
+        ),
+    ],
+)
+def test_fisher_errors_are_refused_where_they_do_not_hold(make, word):
+    problem = make(*logistic_sample()[:2])
+    with pytest.raises(ValueError, match=f"{word}.*sandwich"):
+        inference.standard_errors(problem, jo.minimize(problem, [0.5, -0.5]).x, "fisher")
+
+
+def test_fisher_errors_of_counted_rows_and_of_a_model_taken_on_trust():
+    X, y, _ = logistic_sample()
+    counts = 1 + np.arange(200) % 3
+    expected = sm.GLM(y, X, sm.families.Binomial(), freq_weights=counts).fit()
+    for problem in (
+        jo.problems.logistic(X, y, weights=counts),
+        jo.FiniteSum(bernoulli, (X, y), weights=counts),
+    ):
+        found = inference.standard_errors(problem, expected.params, "fisher", frequency=True)
+        np.testing.assert_allclose(found, expected.bse, rtol=1e-5)
+    X, y = map(np.asarray, load("randhie"))  # overdispersed
+    expected = sm.GLM(y, X, sm.families.Poisson()).fit(tol=1e-13)
+    own = jo.FiniteSum(lambda b, row: jnp.exp(row[0] @ b) - row[1] * row[0] @ b, (X, y))
+    with pytest.raises(ValueError, match="likelihood=True"):
+        inference.standard_errors(own, expected.params, "fisher")
+    np.testing.assert_allclose(
+        inference.standard_errors(own, expected.params, "fisher", likelihood=True), expected.bse, rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("column", "options", "matrix_up_to"),
+    [
+        ("rare", {}, 256),
+        ("common", {}, 256),
+        ("common", {}, 1),
+        ("rare", dict(lower=-99), 256),
+        ("own", {}, 256),
+    ],
+)
+@jax.enable_x64(False)
+def test_the_bootstrap_flags_resamples_that_cannot_identify_a_coefficient(
+    column, options, matrix_up_to, monkeypatch
+):
+    """Two rows of 30 are treated. Without them the column is 0, or else equal to the intercept."""
+    monkeypatch.setattr(jo.inference.identification, "MATRIX_UP_TO", matrix_up_to)
+    jax.clear_caches()
+    y = 0.01 * np.random.default_rng(6).normal(size=30) + np.r_[4.0, 6.0, np.zeros(28)]
+    X = np.c_[np.ones(30), 1e3 * ((np.arange(30) < 2) == (column == "rare"))]
+    own = jo.FiniteSum(lambda b, row: jnp.logaddexp(row[0] @ b - row[1], row[1] - row[0] @ b), (X, y))
+    problem = own if column == "own" else jo.problems.least_squares(X, y)
+    with warnings.catch_warnings(action="ignore"):
+        failed = inference.bootstrap(problem, jo.minimize(problem, [0, 0]).x, 500, **options).failed
+    missed = [np.random.default_rng([0, 0, r]).integers(30, size=30).min() >= 2 for r in range(500)]
+    assert np.mean(missed) == pytest.approx((28 / 30) ** 30, abs=0.04)
+    np.testing.assert_array_equal(failed, missed)
+
+
+def test_a_penalty_or_an_outlier_is_no_loss_of_identification():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(15, 20)), rng.normal(size=15)
+    lasso, outlier = jo.proximal_gradient(jo.prox.l1(0.3)), np.c_[np.ones(15), np.r_[1e5, X[1:, 0]]]
+    for problem, method in [
+        (jo.problems.least_squares(X, y, l2=0.1), None),
+        (jo.problems.least_squares(X, y), lasso),
+        (jo.problems.least_squares(outlier, y), None),
+    ]:
+        x = jo.minimize(problem, np.zeros(problem.data[0].shape[1]), method).x
+        assert not inference.bootstrap(problem, x, 30, **{"method": method} if method else {}).failed.any()

@@ -29,6 +29,9 @@ def test_the_result_is_scipys_in_float64():
         Bounds([0, 0, 0.1], [2, 2, 0.1]),
         [(-2, 0.5)],
         np.tile([0, 0.5], (3, 1)),
+        jnp.tile(jnp.array([0, 0.5]), (3, 1)),
+        [(np.array([0.0]), np.array([0.5]))] * 3,
+        [(jnp.zeros(()), None), (None, jnp.array(0.25)), (0, 1)],
     ],
 )
 def test_bounds(bounds):
@@ -49,6 +52,31 @@ def test_args_and_every_kind_of_jac():
     ]:
         fit = minimize(function, [0, 0], args=(np.array([0.1, 2]), 2), jac=jac, method=METHOD)
         np.testing.assert_allclose(fit.x, [0.1, 2], rtol=1e-10)
+
+
+def test_a_jax_start_is_solved_in_float64():
+    fit = minimize(lambda x: jnp.sum((x - 0.1) ** 2), jnp.zeros(2), method=METHOD)
+    assert fit.x.dtype == np.float64 and abs(fit.x - 0.1).max() < 1e-12
+
+
+def test_a_bound_method_as_jac():
+    class Model:
+        def __call__(self, x):
+            return jnp.sum((x - 3) ** 2)
+
+        def derivative(self, x):
+            return 2 * (x - 3)
+
+    model = Model()
+    np.testing.assert_allclose(minimize(model, [0.0], jac=model.derivative, method=METHOD).x, 3)
+
+
+@pytest.mark.filterwarnings("error::scipy.optimize.OptimizeWarning")
+def test_maxfun_is_tested_after_each_iteration():
+    fit = minimize(rosenbrock, X0, method=METHOD, options={"maxfun": 10})
+    assert (fit.success, fit.status) == (False, 1) and fit.nfev >= 10 and "maxfun" in fit.message
+    assert minimize(rosenbrock, X0, method=METHOD, options={"maxiter": fit.nit - 1}).nfev < 10
+    assert minimize(rosenbrock, X0, method=METHOD, options={"maxfun": 15000}).success
 
 
 def test_callbacks_and_budgets():

@@ -21,33 +21,40 @@ def regression(n=60, p=20):
     return X, X[:, :4] @ [3, -2, 1, 0.5] + rng.normal(size=n)
 
 
-@pytest.mark.parametrize(
-    "prox",
-    [
-        jo.prox.l1({"a": [0.5, 0, 2], "b": None}),
-        jo.prox.elastic_net(0.5, 2),
-        jo.prox.group_lasso(1.5),
+def group_norms(x, groups):
+    return np.sqrt(np.bincount(groups, x**2))
+
+
+ANY, HALF_SPACES = lambda x: np.ones(1), np.r_[np.ones(3), np.zeros(4)]
+# An operator on three entries "a" and a 2 × 2 "b", its penalty, and constraints that are at least 0.
+OPERATORS = {
+    "l1": (jo.prox.l1({"a": [0.5, 0, 2], "b": None}), lambda x: abs(x[:3]) @ [0.5, 0, 2], ANY),
+    "elastic_net": (jo.prox.elastic_net(0.5, 2), lambda x: 0.5 * abs(x).sum() + x @ x, ANY),
+    "rows": (jo.prox.group_lasso(1.5), lambda x: 1.5 * group_norms(x, [0, 0, 0, 1, 1, 2, 2]).sum(), ANY),
+    "groups": (
         jo.prox.group_lasso([1, 3], list("xyxyxyx")),
-        jo.prox.box(-0.5, {"a": 1, "b": 0}),
-        jo.prox.nonnegative(),
-        jo.prox.simplex(2),
-        jo.prox.l2_ball(1.5),
-    ],
-)
-def test_no_feasible_neighbour_beats_a_prox(prox):
-    draw = lambda key: {
-        "a": jax.random.normal(key, (3,)),
-        "b": jax.random.normal(jax.random.fold_in(key, 1), (2, 2)),
-    }
+        lambda x: group_norms(x, np.arange(7) % 2) @ [1, 3],
+        ANY,
+    ),
+    "box": (jo.prox.box(-0.5, {"a": 1, "b": 0}), lambda x: 0, lambda x: np.r_[x + 0.5, HALF_SPACES - x]),
+    "nonnegative": (jo.prox.nonnegative(), lambda x: 0, lambda x: x),
+    "simplex": (jo.prox.simplex(2), lambda x: 0, lambda x: np.r_[x, x.sum() - 2, 2 - x.sum()]),
+    "l2_ball": (jo.prox.l2_ball(1.5), lambda x: 0, lambda x: np.r_[1.5**2 - x @ x]),
+}
 
-    def margin(key, other):
-        v = draw(key)
-        u = prox(v, 0.7)
-        rival = prox(jax.tree.map(lambda a, b: a + 0.01 * b, u, draw(other)), 0.0)
-        cost = lambda u: 0.7 * prox.penalty(u) + sum(jnp.sum((u[k] - v[k]) ** 2) for k in u) / 2
-        return cost(rival) - cost(u)
 
-    assert jax.jit(jax.vmap(margin))(*jax.random.split(jax.random.key(0), (2, 2000))).min() > -1e-12
+@pytest.mark.parametrize(("prox", "penalty", "slack"), OPERATORS.values(), ids=OPERATORS)
+def test_a_prox_is_feasible_and_no_worse_than_scipys_minimum(prox, penalty, slack):
+    as_tree = lambda x: {"a": x[:3], "b": x[3:].reshape(2, 2)}
+    for v in np.random.default_rng(0).normal(size=(10, 7)) * 1.5:
+        cost = lambda u, v=v: 0.7 * penalty(u) + np.sum((u - v) ** 2) / 2
+        best = scipy.optimize.minimize(
+            cost, v, method="SLSQP", constraints={"type": "ineq", "fun": slack}, tol=1e-12
+        )
+        u = np.concatenate([part.ravel() for part in prox(as_tree(v), 0.7).values()])
+        assert slack(u).min() > -1e-12 and cost(u) < best.fun + 1e-6
+        np.testing.assert_allclose(u, best.x, atol=0.02)
+        assert prox.penalty(as_tree(u)) == pytest.approx(penalty(u))
 
 
 @pytest.mark.parametrize("accelerate", [True, False])
@@ -73,15 +80,17 @@ def test_non_negative_least_squares_match_scipy_alone_and_batched():
 
 @pytest.mark.parametrize("p", [20, 70])
 @pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
-@pytest.mark.parametrize(
-    "make", [jo.prox.l1, lambda t: jo.prox.group_lasso(t, np.arange(70) // 5), jo.prox.simplex]
-)
-def test_derivatives_in_the_penalty(make, mode, p, unoptimised):
+@pytest.mark.parametrize("name", ["l1", "group_lasso", "simplex"])
+def test_derivatives_in_the_penalty(name, mode, p):
+    """The system is a matrix for 20 parameters, and an operator for 70."""
     X, y = regression(150, 70)
-    size = 70 if p == 70 or "lambda" in repr(make) else p
-    problem = jo.problems.least_squares(X[:, :size], y)
-    solve = jax.jit(lambda t: jo.minimize(problem, np.zeros(size), jo.proximal_gradient(make(t))).x[:3])
-    np.testing.assert_allclose(mode(solve)(0.5), (solve(0.5001) - solve(0.4999)) / 2e-4, atol=1e-5)
+    groups = {"groups": np.arange(p) // 5} if name == "group_lasso" else {}
+    make = lambda t: getattr(jo.prox, name)(t, **groups)
+    problem = jo.problems.least_squares(X[:, :p], y)
+    solve = jax.jit(lambda t: jo.minimize(problem, np.zeros(p), jo.proximal_gradient(make(t))).x[:3])
+    expected = (solve(0.5001) - solve(0.4999)) / 2e-4
+    assert abs(expected).max() > 0.01
+    np.testing.assert_allclose(mode(solve)(0.5), expected, atol=1e-5)
 
 
 def test_a_step_too_small_to_move_x_is_not_success():

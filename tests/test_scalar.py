@@ -38,9 +38,12 @@ def test_batched_values_and_derivatives(solve):
 
 
 @pytest.mark.parametrize("solve", SOLVERS)
-@pytest.mark.parametrize("fun", [lambda x: 1e-30 * well(x), lambda x: 1e9 + x**4, jnp.cosh])
-def test_scale_flatness_and_zero(solve, fun):
-    assert solve(fun).success
+@pytest.mark.parametrize(
+    ("fun", "best"), [(lambda x: 1e-30 * well(x), np.log(2)), (lambda x: 1e9 + x**4, 0), (jnp.cosh, 0)]
+)
+def test_scale_flatness_and_zero(solve, fun, best):
+    fit = solve(fun)
+    assert fit.success and fit.x == pytest.approx(best, abs=1e-9) and fit.value == pytest.approx(fun(best))
 
 
 @pytest.mark.parametrize(

@@ -155,6 +155,50 @@ def test_diverged_runs_are_flagged_and_kept():
     assert f"{runs.diverged.sum()} diverged" in repr(runs)
 
 
+@pytest.mark.parametrize(("x_unit", "y_unit"), [(1, 1), (1e5, 1e-5), (1e-6, 1)])
+@pytest.mark.parametrize("keep_final", [True, False])
+def test_a_finite_blow_up_is_divergence_in_any_units(x_unit, y_unit, keep_final, x64):
+    problem, best = jo.problems.least_squares(TINY_X * x_unit, TINY_Y * y_unit), TINY_STAR * y_unit / x_unit
+    runs = jo.simulate(
+        problem, jo.sgd(0.7 / x_unit**2), [0, 0], steps=40, runs=1000, x_star=best, keep_final=keep_final
+    )
+    growth = runs["error"].samples[:, -1] / (best @ best)
+    assert np.all(runs.diverged[growth > 1e12]) and not np.any(runs.diverged[growth < 1e8])
+    assert np.sum(growth > 1e12) > 10 and np.sum(growth < 1e8) > 10
+
+
+RARE = np.where(np.arange(1000) % 50, 0, 1e9)
+
+
+@pytest.mark.parametrize(
+    ("problem", "optimizer", "x0", "diverged"),
+    [
+        (jo.FiniteSum(lambda x, y: (x - y) ** 2, [3e12, 5e12]), jo.sgd(0.1), 0.0, False),
+        (jo.FiniteSum(lambda x, y: (x - y) ** 2, RARE), jo.sgd(0.01), 0.0, False),
+        (jo.FiniteSum(lambda x, y: x * x / 2 - x * y, [3e12, 5e12]), jo.sgd(0.001), 0.0, False),
+        (jo.FiniteSum(lambda x, y: (x - y) ** 2, [0.1]), jo.adam(0.1), 0.10000001, False),
+        (jo.Stream(lambda x, y: (x - y) ** 2, lambda key, t: 1e8 * t.astype(float)), jo.sgd(0.3), 0.0, False),
+        (jo.FiniteSum(lambda x, y: -((x - y) ** 2), [1.0, 2.0]), jo.sgd(0.15), 0.0, True),
+        (jo.FiniteSum(lambda x, y: abs(x - y), [1.0, 2.0]), optax.sgd(0.1, 1.4), 0.0, True),
+        (jo.FiniteSum(lambda x, y: (x - y) ** 2, [1.0]), jo.sgd(1.15), jo.PerRun(jax.random.normal), True),
+    ],
+    ids=[
+        "far",
+        "rare rows",
+        "from zero loss",
+        "from the optimum",
+        "drift",
+        "wrong sign",
+        "momentum",
+        "own starts",
+    ],
+)
+def test_distance_alone_is_not_divergence(problem, optimizer, x0, diverged):
+    run = lambda: jo.simulate(problem, optimizer, x0, steps=100, runs=20)
+    for runs in (run(), jax.jit(run)()):
+        assert np.all(abs(runs.final) < 1e18) and np.all(runs.diverged == diverged)
+
+
 @pytest.mark.parametrize("runs", [1, 200])
 def test_float32_steps_below_the_rounding_of_x_still_count(runs):
     problem = jo.FiniteSum(lambda x, y: (x - y) ** 2 / 2, [101.0])

@@ -1,12 +1,12 @@
 """Data as users hold it (lists, frames, ints, bools), turned into checked JAX arrays."""
 
-import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt2.core import intake
 from jaxopt2.core.checks import COUNT_LIMIT
 from jaxopt2.core.sharding import automatic
 from jaxopt2.core.tracing import is_traced
@@ -14,59 +14,55 @@ from jaxopt2.core.tree import Array, PyTree, is_key
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Number | np.bool_)
+    return isinstance(value, intake.NUMBERS)
 
 
 def _is_number_list(value: Any) -> bool:
-    """Whether a list is a nested list of numbers, not a container of arrays."""
-    if not isinstance(value, list):
+    """Whether a list is a nested list of numbers, not a container of arrays. Some may be traced, as in `[a, 0.]`."""
+    if not isinstance(first := value, list):
         return False
-    while isinstance(value, list | tuple) and value:
-        value = value[0]
-    return _is_number(value) or (isinstance(value, list) and not value)
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if getattr(first, "shape", None) != () or _is_number(first):
+        return _is_number(first) or isinstance(first, list)
+    entries = jax.tree.leaves(value, is_leaf=lambda entry: not isinstance(entry, list))
+    return any(map(_is_number, entries)) and all(
+        _is_number(e) or getattr(e, "shape", None) == () for e in entries
+    )
 
 
-def _is_frame(value: Any) -> bool:
-    return hasattr(value, "__array__") and not isinstance(value, np.ndarray | np.generic | jax.Array)
+def _is_one_array(value: Any) -> bool:
+    """Whether to stop here, in what JAX takes for a container."""
+    return _is_number_list(value) or intake.is_sparse(value)
 
 
-def _on_host(name: str, value: Any) -> np.ndarray:
-    try:
-        array = np.asarray(value)
-        if array.dtype == object:  # a frame with columns of several types
-            array = array.astype(float)
-    except (TypeError, ValueError) as error:
-        hint = _bad_columns(value) if hasattr(value, "columns") else error
-        raise ValueError(f"{name} must be a rectangular array of numbers, none missing: {hint}") from error
-    if array.dtype.kind in "SUMm":
-        raise TypeError(f"{name} must hold numbers, but has dtype {array.dtype}")
-    return array
-
-
-def _bad_columns(frame: Any) -> str:
-    is_bad = lambda column: np.asarray(column).dtype.kind not in "biuf"
-    return f"see the columns {[label for label in frame.columns if is_bad(frame[label])]}; text needs dummy columns"
-
-
-def as_array(name: str, value: Any, *, inexact: bool = False, finite: bool = True) -> Array:
-    """One JAX array. With `inexact`, ints and bools become floats. NaN is always refused."""
-    if np.shape(value)[:1] >= (COUNT_LIMIT,) if hasattr(value, "shape") else False:
-        raise ValueError(f"{name} must have fewer than 2**31 rows, got {len(value)}")
+def _gathered(name: str, value: Any, labels: bool) -> Array:
+    """One NumPy array, unless it is JAX's already or has traced entries."""
     if isinstance(value, list | tuple) and is_traced(value):
-        value = jnp.asarray(value)
-    if not isinstance(value, jax.Array):
-        value = _on_host(name, value)
-    elif is_key(value):
+        return jnp.asarray(value)
+    return value if isinstance(value, jax.Array) else intake.to_numpy(name, value, labels=labels)
+
+
+def as_array(
+    name: str, value: Any, *, inexact: bool = False, finite: bool = True, data: bool = True
+) -> Array:
+    """One JAX array. With `inexact`, ints and bools become floats. NaN is always refused.
+
+    Unless they are `data`, the entries are unrelated numbers, which may be rounded freely.
+    """
+    if np.shape(value)[:1] >= (COUNT_LIMIT,) if hasattr(value, "shape") else False:
+        raise ValueError(f"{name} must have fewer than 2**31 rows, got {np.shape(value)[0]}")
+    value = _gathered(name, value, labels=not inexact)
+    if is_key(value):
         return value
     exact = not jnp.issubdtype(value.dtype, jnp.inexact)
     dtype = jax.dtypes.canonicalize_dtype(float if inexact and exact else value.dtype)
+    is_local = not isinstance(value, jax.core.Tracer) and getattr(value, "is_fully_addressable", True)
+    if data and is_local and value.dtype != dtype:
+        intake.require_fit(name, np.asarray(value), as_float=inexact, labels=not inexact)
     if isinstance(value, np.ndarray):
         with np.errstate(over="ignore"):
-            host = value.astype(
-                dtype, order="C"
-            )  # a copy: later changes to the user's array must not reach us
-        if exact and not inexact and dtype != value.dtype and np.any(host != value):
-            raise ValueError(f"{name} has integers too large for {dtype}: convert it to float, or enable x64")
+            host = value.astype(dtype, order="C")  # a copy, which later changes do not reach
         _check_values(name, host, finite)
         return jax.device_put(host)
     if not isinstance(value, jax.core.Tracer):
@@ -83,11 +79,13 @@ def _check_values(name: str, array: Array, finite: bool) -> None:
 
 def as_params(name: str, value: Any, *, finite: bool = True) -> PyTree:
     """A pytree of floating-point arrays. A list of numbers is one array."""
-    params = jax.tree.map(
-        lambda leaf: automatic(as_array(name, leaf, inexact=True, finite=finite)),
-        value,
-        is_leaf=_is_number_list,
-    )
+
+    def convert(path: Any, leaf: Any) -> Array:
+        return automatic(
+            as_array(name + jax.tree_util.keystr(path), leaf, inexact=True, finite=finite, data=False)
+        )
+
+    params = jax.tree.map_with_path(convert, value, is_leaf=_is_one_array)
     if not any(leaf.size for leaf in jax.tree.leaves(params)):
         raise ValueError(f"{name} is empty")
     return params
@@ -98,7 +96,7 @@ def as_rows(name: str, value: Any) -> PyTree:
 
     def is_column(node: Any) -> bool:
         flat_tuple = isinstance(node, tuple) and bool(node) and all(map(_is_number, node))
-        return flat_tuple or _is_number_list(node)
+        return flat_tuple or _is_one_array(node)
 
     def convert(path: Any, leaf: Any) -> Array:
         return as_array(name + jax.tree_util.keystr(path), leaf)
@@ -150,20 +148,28 @@ def require(name: str, array: Array, holds: Any, need: str) -> None:
             raise ValueError(f"{name} must be {need}, but has {array[index]}{where}")
 
 
-def stack_lists(value: PyTree) -> PyTree:
+def stack_lists(name: str, value: PyTree) -> PyTree:
     """Make each list of numbers or series one array, and leave the rest as it is."""
-    convert = lambda a: jnp.asarray(a, float) if isinstance(a, list) or _is_frame(a) else a
-    return jax.tree.map(convert, value, is_leaf=_is_number_list)
+    is_loose = lambda leaf: _is_one_array(leaf) or intake.is_table(leaf) or np.ma.isMaskedArray(leaf)
+    convert = lambda leaf: jnp.asarray(_gathered(name, leaf, False), float) if is_loose(leaf) else leaf
+    return jax.tree.map(convert, value, is_leaf=_is_one_array)
 
 
 def as_arguments(args: Any) -> tuple[Any, ...]:
     """Extra arguments of a user's function. Frames and lists become arrays, and so do floats, so that a
-    new value does not recompile. Ints, strings and the rest stay as they are."""
+    new value does not recompile. Ints, strings, JAX's sparse matrices and the rest stay as they are."""
 
-    def convert(leaf: Any) -> Any:
+    def convert(path: Any, leaf: Any) -> Any:
         if isinstance(leaf, float | np.floating):
             with jax.ensure_compile_time_eval():
                 return jnp.asarray(leaf)
-        return _on_host("args", leaf) if _is_frame(leaf) or _is_number_list(leaf) else leaf
+        if not (isinstance(leaf, np.ndarray | np.integer) or intake.is_table(leaf) or _is_one_array(leaf)):
+            return leaf
+        array = _gathered(name := "args" + jax.tree_util.keystr(path), leaf, labels=True)
+        if isinstance(array, np.ndarray):
+            intake.require_fit(name, array, as_float=False, labels=True)
+        return leaf if isinstance(leaf, np.integer) else array
 
-    return jax.tree.map(convert, args if isinstance(args, tuple) else (args,), is_leaf=_is_number_list)
+    return jax.tree.map_with_path(
+        convert, args if isinstance(args, tuple) else (args,), is_leaf=_is_number_list
+    )

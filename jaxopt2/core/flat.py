@@ -1,17 +1,17 @@
 """Functions of a pytree, seen as functions of one vector."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxopt2.core import backend
 from jaxopt2.core.node import Node, static
-from jaxopt2.core.tree import Array, PyTree, root
+from jaxopt2.core.tree import Array, PyTree, root, working_dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Layout:
     @property
     def dtype(self) -> Any:
         """The vector's dtype, float32 at least."""
-        return functools.reduce(jnp.promote_types, self.dtypes, jnp.dtype("float32"))
+        return np.result_type("float32", *map(working_dtype, set(self.dtypes)))
 
     @property
     def eps(self) -> float:

@@ -1,53 +1,63 @@
 """Any optimiser, made safe to key compiled code on."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 from jax.tree_util import Partial
 
-from jaxopt2.core import tree
+from jaxopt2.core import checks, conventions, settings, tree
+from jaxopt2.core.cache import Jitted
 from jaxopt2.core.node import Node
-from jaxopt2.core.rule import Rule, as_rule, iterate
-from jaxopt2.core.tracing import Traced, holds_foreign_code, trace
+from jaxopt2.core.rule import Rule, as_rule
+from jaxopt2.core.tracing import holds_foreign_code, trace
 from jaxopt2.core.tree import Array, PyTree
 
 
 class Frozen(Node):
-    """`init(setting, params)` and `update(setting, grads, state, params, value, value_fn)`.
+    """`init(setting, params)`, `update(setting, grads, state, params, value, value_fn)` and `iterate(state, params)`.
 
-    Both are free of foreign code. A setting holds the hyper-parameters that differ between lanes, and
+    All are free of foreign code. A setting holds the hyper-parameters that differ between lanes, and
     `value_fn` is a callable pytree.
     """
 
     init: Any
     update: Any
+    iterate: Any
 
     @classmethod
-    def of(cls, source: Any, setting: PyTree, params: PyTree, value_fn: Any) -> "Frozen":
-        """From a rule, or from a factory of optimisers. The other arguments only give shapes."""
-        init, update = Partial(_init, source), Partial(_update, source)
+    def of(cls, name: str, source: Any, setting: PyTree, params: PyTree, value_fn: Any) -> "Frozen":
+        """From the argument `name`: a rule, or a factory of optimisers. The other arguments only give shapes."""
+        init, update, iterate = Partial(_init, source), Partial(_update, source), Partial(conventions.iterate)
         if not holds_foreign_code(source):
-            return cls(init, update)
-        traced_init = trace(init, setting, params)
-        state, value = traced_init.code.output, _value.eval_shape(value_fn, params)
-        return cls(traced_init, trace(update, setting, params, state, params, value, value_fn))
-
-    def behaviour(self, setting: PyTree, params: PyTree, value_fn: Any) -> Traced:
-        """How far three updates move. That identifies an optimiser, whatever its state's layout."""
-
-        def moved(setting: PyTree, x0: PyTree, value: Array, value_fn: Any) -> PyTree:
-            def update(_: int, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
-                x, state = carry
-                updates, state = self.update(setting, x, state, x, value, value_fn)
-                return tree.add(x, updates), state
-
-            x, state = jax.lax.fori_loop(0, 3, update, (x0, self.init(setting, x0)))
-            return tree.subtract(iterate(state, x), x0)
-
-        return trace(moved, setting, params, _value.eval_shape(value_fn, params), value_fn)
+            return cls(init, update, iterate)
+        with settings.own():
+            with _naming(name, None):
+                traced_init = trace(init, setting, params)
+            state, value = traced_init.code.output, _value.eval_shape(value_fn, params)
+            with _naming(name, state):
+                traced_update = trace(update, setting, params, state, params, value, value_fn)
+                reports = conventions.reporters(state)
+                return cls(traced_init, traced_update, trace(iterate, state, params) if reports else iterate)
 
 
-@jax.jit
+@contextmanager
+def _naming(name: str, state: PyTree) -> Iterator[None]:
+    """Say which optimiser cannot be traced. Its state is all that has a name."""
+    try:
+        yield
+    except (TypeError, ValueError, AttributeError, IndexError) as error:
+        kinds: list[str] = []
+        jax.tree.leaves(state, is_leaf=lambda node: bool(kinds.append(type(node).__name__)))  # type: ignore[func-returns-value]
+        names = dict.fromkeys(kind.removesuffix("State") for kind in kinds if kind.endswith("State"))
+        label = ", ".join(kind for kind in names if kind not in ("", "Empty"))
+        cause = str(error).partition("\n")[0]
+        exception = TypeError if isinstance(error, TypeError) else ValueError
+        raise exception(f"{name}{f' ({label})' if label else ''} cannot be run here: {cause}") from error
+
+
+@Jitted
 def _value(value_fn: Any, params: PyTree) -> Array:
     return value_fn(params)
 
@@ -57,12 +67,13 @@ def _rule(source: Any, setting: PyTree) -> Rule:
 
 
 def _init(source: Any, setting: PyTree, params: PyTree) -> PyTree:
-    return tree.strengthen(_rule(source, setting).init(params))
+    return tree.strengthen(conventions.init(_rule(source, setting), params))
 
 
 def _update(
     source: Any, setting: PyTree, grads: PyTree, state: PyTree, params: PyTree, value: Array, value_fn: Any
 ) -> tuple[PyTree, PyTree]:
-    extra = dict(value=value, grad=grads, value_fn=value_fn)
-    updates, new = _rule(source, setting).update(grads, state, params, **extra)
+    updates, new = conventions.update(_rule(source, setting), grads, state, params, value, value_fn)
+    checks.same_shape("its updates", updates, "x0", params)
+    checks.same_shape("its new state", new, "its first", state)
     return updates, tree.cast_like(new, state)

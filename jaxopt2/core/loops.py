@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxopt2.core import settings
 from jaxopt2.core.tree import Array, PyTree
 
 T = TypeVar("T")
@@ -47,7 +48,8 @@ def linearised(
     def of_moving(values: dict[int, Any]) -> PyTree:
         return function(jax.tree.unflatten(structure, [values.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
-    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
+    with settings.own():
+        return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
 
 
 def differentiated_as(

@@ -10,11 +10,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend import core
 
-from jaxopt2.core import backend, checks, sharding
-from jaxopt2.core.fingerprint import digest, fingerprint
+from jaxopt2.core import backend, checks, settings, sharding
+from jaxopt2.core.fingerprint import fingerprint, rules_key
 from jaxopt2.core.node import Node, static
 from jaxopt2.core.tree import PyTree
 
@@ -86,12 +85,8 @@ class Traced(Node):
         return jax.tree.unflatten(jax.tree.structure(self.code.output), flat)
 
 
-def trace(function: Callable[..., PyTree], *args: PyTree, differentiated: bool = False) -> Traced:
-    """Trace `function` now, on arguments shaped like `args`.
-
-    `differentiated` says that the gradient in the first argument will be taken, so that custom
-    derivative rules are part of what identifies the function.
-    """
+def trace(function: Callable[..., PyTree], *args: PyTree) -> Traced:
+    """Trace `function` now, on arguments shaped like `args`."""
     held, structure = jax.tree.flatten(foreign(function))
     held = list(map(sharding.automatic, held))
 
@@ -110,15 +105,14 @@ def trace(function: Callable[..., PyTree], *args: PyTree, differentiated: bool =
         return jax.core.eval_jaxpr(closed.jaxpr, constants[:n], *constants[n:], *jax.tree.leaves(args))
 
     found = fingerprint(closed.jaxpr)
-    key: tuple[Hashable, ...] = (found.key, jax.tree.structure((args, output)))
-    if differentiated and found.has_custom_derivative:
-        gradient = jax.grad(lambda *a: jnp.sum(evaluate(*a)[0]).real.astype(float), argnums=1)
-        rules = jax.make_jaxpr(gradient)(constants, *args)
-        key += (fingerprint(rules.jaxpr).key, *map(digest, rules.consts))
-    code = _code(key)
-    if code.jaxpr is None:  # traced once more, to a jaxpr that holds no arrays
-        code.key, code.output, code.widest, code.work = key, output, found.widest, found.work
-        code.jaxpr = jax.make_jaxpr(evaluate)(constants, *args).jaxpr
+    with settings.own():
+        rules = rules_key(found, any_order=is_tracing())
+        key = found.key, rules, jax.tree.structure((args, output))
+        code = _code((key, settings.key()))
+        # Traced once more, to a jaxpr that holds no arrays. An old one's rules may have changed since.
+        if code.jaxpr is None or any(isinstance(rule, core.JaxprEqn) for rule in found.rules):
+            code.key, code.output, code.widest, code.work = key, output, found.widest, found.work
+            code.jaxpr = jax.make_jaxpr(evaluate)(constants, *args).jaxpr
     return Traced(constants, code)
 
 
@@ -126,7 +120,7 @@ def trace_loss(name: str, function: Any, params: PyTree, *inputs: PyTree) -> Tra
     """Trace the argument `name`, which must be a real scalar function of `params` and `inputs`."""
     checks.function(name, function)
     with checks.evaluating(name, params):
-        traced = trace(function, params, *inputs, differentiated=True)
+        traced = trace(function, params, *inputs)
     checks.real_scalar_output(name, traced.code.output)
     return traced
 

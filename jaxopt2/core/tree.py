@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 PyTree: TypeAlias = Any
 Array: TypeAlias = Any  # a JAX array, a NumPy array or a Python number
@@ -40,9 +41,15 @@ def select(condition: Array, a: PyTree, b: PyTree) -> PyTree:
     return jax.tree.map(lambda x, y: x if x is y else jnp.where(condition, x, y), a, b)
 
 
+def working_dtype(like: Any) -> np.dtype:
+    """The dtype to compute in: that of an array or dtype, but float32 at least."""
+    dtype = jnp.result_type(like)
+    return dtype if jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 4 else np.dtype("float32")
+
+
 def squared_norm(tree: PyTree) -> Array:
     """The sum of squares, in float32 at least."""
-    wide = [jnp.asarray(a, jnp.promote_types(jnp.result_type(a), jnp.float32)) for a in jax.tree.leaves(tree)]
+    wide = [jnp.asarray(a, working_dtype(a)) for a in jax.tree.leaves(tree)]
     return sum(jnp.sum((a * a.conj()).real) for a in wide)
 
 
@@ -50,6 +57,13 @@ def two_sum(a: PyTree, b: PyTree) -> tuple[PyTree, PyTree]:
     """The rounded a + b and what the rounding lost, as in Kahan's summation."""
     total = add(a, b)
     return total, subtract(b, subtract(total, a))
+
+
+def as_matrix(tree: PyTree) -> np.ndarray:
+    """On the host, with a row for each entry of the leading axis, in the coarsest of the dtypes."""
+    leaves = [np.asarray(leaf).reshape(len(leaf), -1) for leaf in jax.tree.leaves(tree)]
+    coarsest = max((leaf.dtype for leaf in leaves), key=lambda dtype: float(jnp.finfo(dtype).eps))
+    return np.concatenate([leaf.astype(coarsest) for leaf in leaves], axis=1)
 
 
 def is_key(array: Array) -> bool:

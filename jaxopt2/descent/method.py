@@ -7,10 +7,11 @@ import jax.numpy as jnp
 
 from jaxopt2.core import checks, loops, tree
 from jaxopt2.core.box import Box
+from jaxopt2.core.cache import Jitted
 from jaxopt2.core.flat import Layout, Objective, Point, dot, largest, length, smallest
 from jaxopt2.core.node import Node
 from jaxopt2.core.rule import Optimizer, need_params
-from jaxopt2.core.tracing import holds_foreign_code, optional_function, trace_loss
+from jaxopt2.core.tracing import optional_function, trace_loss
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.descent.line_search import (
     ACCEPTED,
@@ -246,14 +247,12 @@ def run_update(
     if function is None:
         raise ValueError("this method needs value_fn: give it to update or to the factory")
     traced = trace_loss("value_fn", function, params)
-    if holds_foreign_code(rule):
-        update = update.__wrapped__
     return update(
         rule, Objective(traced, Layout.of(params), traced.code.output.dtype), grads, state, params, value
     )
 
 
-@jax.jit
+@Jitted
 def _update(
     method: LineSearchMethod,
     objective: Objective,

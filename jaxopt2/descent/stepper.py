@@ -9,10 +9,11 @@ import jax.numpy as jnp
 
 from jaxopt2.core import tree
 from jaxopt2.core.box import Box
+from jaxopt2.core.conventions import reporters
 from jaxopt2.core.flat import Layout, Objective, Point
 from jaxopt2.core.frozen import Frozen
 from jaxopt2.core.node import Node, static
-from jaxopt2.core.rule import Rule, iterate
+from jaxopt2.core.rule import Rule
 from jaxopt2.core.status import Status
 from jaxopt2.core.tree import Array, PyTree
 
@@ -133,7 +134,7 @@ class Updates(Stepper):
     def start(self, objective: Objective, point: Point) -> UpdateState:
         params = objective.layout.unravel(point.x)
         state = self.rule.init({}, params)
-        return UpdateState(state, None if iterate(state, params) is params else point)
+        return UpdateState(state, point if reporters(state) else None)
 
     def trip(
         self, objective: Objective, point: Point, state: UpdateState, active: Array, lockstep: bool
@@ -146,7 +147,7 @@ class Updates(Stepper):
         params = tree.add(params, updates)
         new = at = objective.at(layout.ravel(params))
         if state.params is not None:
-            new = objective.at(layout.ravel(iterate(optimizer, params)))
+            new = objective.at(layout.ravel(self.rule.iterate(optimizer, params)))
         moved = UpdateState(optimizer, None if state.params is None else at)
         new, moved = tree.select(active, (new, moved), (point, state)) if lockstep else (new, moved)
         distance = jnp.linalg.norm(jax.lax.stop_gradient(new.x - point.x))

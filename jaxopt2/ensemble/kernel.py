@@ -4,18 +4,21 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxopt2.core import loops, tree
+from jaxopt2.core.cache import Jitted
 from jaxopt2.core.frozen import Frozen
 from jaxopt2.core.node import static
-from jaxopt2.core.rule import iterate
 from jaxopt2.core.tracing import Traced
 from jaxopt2.core.tree import Array, PyTree
+from jaxopt2.ensemble.divergence import blown_up
 from jaxopt2.ensemble.metrics import Metrics
+from jaxopt2.ensemble.moments import Groups
 from jaxopt2.parallel.kernel import Kernel, varying_axes
 from jaxopt2.problems.base import Problem, Ticket
 from jaxopt2.sampling.bits import U32, Words, as_key
-from jaxopt2.sampling.draws import Draws, Purpose, stream
+from jaxopt2.sampling.draws import Draws, Purpose, personalised, stream
 from jaxopt2.sampling.schemes import Scheme
 
 SETTLE_EVERY = 16
@@ -83,15 +86,22 @@ class Simulation(Kernel):
     block: int = static()  # steps drawn at once; blocks start at its multiples, so chunking changes nothing
     fused: int = static()  # see `Plan`
     keep_final: bool = static()
+    noisy: tuple[int, ...] = static()  # the leaves of the optimiser's state that are PRNG keys
     span: int | None = static(default=None)  # the number of steps, which only derivatives need fixed
 
+    def x0(self, lane: Lane) -> PyTree:
+        is_drawn = isinstance(self.start, Traced)
+        return self.start(as_key(stream(self.key, lane.number, Purpose.START))) if is_drawn else self.start
+
     def begin(self, lane: Lane) -> Run:
-        x0 = self.start
-        if isinstance(x0, Traced):
-            x0 = x0(as_key(stream(self.key, lane.number, Purpose.START)))
+        x0 = self.x0(lane)
+        leaves, structure = jax.tree.flatten(self.method.init(lane.setting, x0))
+        leaves = [
+            personalised(a, self.key, lane.number) if i in self.noisy else a for i, a in enumerate(leaves)
+        ]
         narrow = any(jnp.finfo(leaf.dtype).bits < 64 for leaf in jax.tree.leaves(x0))
-        drift = jax.tree.map(lambda x: jnp.zeros_like(x, jnp.promote_types(x.dtype, jnp.float32)), x0)
-        return Run(x0, drift if narrow else None, self.method.init(lane.setting, x0))
+        drift = jax.tree.map(lambda x: jnp.zeros_like(x, tree.working_dtype(x)), x0)
+        return Run(x0, drift if narrow else None, jax.tree.unflatten(structure, leaves))
 
     def step(self, setting: PyTree, run: Run, ticket: Ticket) -> Run:
         batch, params = self.problem.batch(self.scheme, ticket), run.params
@@ -113,10 +123,16 @@ class Simulation(Kernel):
         count = len(lanes.number)
         measured = jax.eval_shape(self.metrics, run.anchor, self.first)
         records = tuple(jnp.zeros((count, len(self.record_at) - 1, *m.shape[1:]), m.dtype) for m in measured)
-        return self.tile(self.first, jnp.int32(0), run, records, run.anchor)
+        return self.tile(self.first, jnp.int32(0), run, records, run.anchor, jnp.zeros(count, bool))
 
-    def tile(self, step: Array, recorded: Array, run: Run, records: tuple, points: PyTree) -> Tile:
-        diverged = ~jnp.isfinite(jax.vmap(tree.squared_norm)(points))
+    def diverged(self, lanes: Lane, points: PyTree, is_over: Array) -> Array:
+        finite = jnp.isfinite(jax.vmap(tree.squared_norm)(points))
+        starts = jax.vmap(self.x0)(lanes)
+        return ~finite | blown_up(self.problem, starts, points, self.last, self.batch_size, finite & is_over)
+
+    def tile(
+        self, step: Array, recorded: Array, run: Run, records: tuple, points: PyTree, diverged: Array
+    ) -> Tile:
         step, recorded = jnp.full(len(diverged), step), jnp.full(len(diverged), recorded)
         return Tile(step, recorded, run, records, points if self.keep_final else None, diverged)
 
@@ -127,20 +143,21 @@ class Simulation(Kernel):
         if not jax.tree.leaves(run.optimizer):
             return axes
 
-        def some_steps(inputs: tuple[Lane, Ticket]) -> Run:
-            lane, ticket = inputs
-            return jax.lax.fori_loop(
-                0, 2, lambda _, run: self.step(lane.setting, run, ticket), self.begin(lane)
-            )
+        def some_steps(inputs: tuple[Lane, Ticket, PyTree]) -> Run:
+            lane, ticket, anchor = inputs  # the points count as differing even if the loss ignores its row
+            first = self.begin(lane)._replace(anchor=anchor)
+            return jax.lax.fori_loop(0, 2, lambda _, run: self.step(lane.setting, run, ticket), first)
 
         tickets = jax.eval_shape(lambda: self.ticket(self.problem.draw(self.scheme, draws), 0))
-        return axes._replace(optimizer=varying_axes(some_steps, (lanes, tickets)).optimizer)
+        return axes._replace(optimizer=varying_axes(some_steps, (lanes, tickets, run.anchor)).optimizer)
 
     def advance(self, lanes: Lane, state: Tile, budget: Array) -> tuple[Tile, Array]:
         count, draws = len(lanes.number), Draws.of(self.key, lanes.number, self.batch_size)
         axes: Any = self.run_axes(lanes, draws, state.run)
         step_runs = jax.vmap(self.step, (0, axes, 0), axes)
-        report = jax.vmap(lambda run: iterate(run.optimizer, run.params), (axes,), axis_size=count)
+        report = jax.vmap(
+            lambda run: self.method.iterate(run.optimizer, run.params), (axes,), axis_size=count
+        )
         stop = state.step[0] + budget.astype(U32)
         if self.fused:  # fused steps may round differently, so a call never ends inside a block
             stop = jnp.minimum(stop, self.last) + U32(self.block - 1) & ~U32(self.block - 1)
@@ -180,7 +197,8 @@ class Simulation(Kernel):
         segments = (self.span or 0) // self.block + len(self.record_at) + 1
         s = loops.while_loop(lambda s: s.step < stop, segment, s, limit(segments))
         run = jax.vmap(lambda run: run, (axes,), axis_size=count)(s.run)
-        return self.tile(s.step, s.recorded, run, s.records, report(s.run)), self.last - s.step
+        diverged = self.diverged(lanes, points := report(s.run), s.step == self.last)
+        return self.tile(s.step, s.recorded, run, s.records, points, diverged), self.last - s.step
 
     def results(self, state: Tile) -> Outcome:
         return Outcome(state.run if self.keep_final else None, state.records, state.point, state.diverged)
@@ -189,4 +207,34 @@ class Simulation(Kernel):
         fast = lambda inputs: inputs[0].replace(span=None).finish(inputs[1])
         return self.results(
             loops.differentiated_as(fast, lambda inputs: Kernel.finish(*inputs))((self, lanes))
+        )
+
+    def unplanned(self) -> "Simulation":
+        return self.replace(block=SETTLE_EVERY, fused=0)
+
+    def for_replay(self, state: Tile | None) -> "Simulation":
+        return self if state is None else self.replace(last=state.step[0], keep_final=True)
+
+    def witnesses(self, stored: Tile | Outcome, count: int) -> np.ndarray:
+        """Moments can only be checked against the whole of a group."""
+        is_pooled = stored.records and isinstance(stored.records[0], Groups)
+        return np.arange(stored.records[0].runs[0]) if is_pooled else super().witnesses(stored, count)
+
+    def evidence(self, stored: Tile | Outcome, lanes: np.ndarray) -> dict[str, PyTree]:
+        pick = lambda part: jax.tree.map(lambda a: np.asarray(a)[lanes], part)
+        found: dict[str, PyTree] = {
+            "records": [
+                r.mean_of_first(len(lanes)) if isinstance(r, Groups) else pick(r) for r in stored.records
+            ]
+        }
+        if stored.run is not None:
+            found["params"] = tree.as_matrix(pick(stored.run._replace(optimizer=None)).params)
+        return found if stored.point is None else found | {"point": tree.as_matrix(pick(stored.point))}
+
+    def from_format_1(self, lanes: Lane, results: Outcome) -> Outcome:
+        """It flagged only the runs that overflowed."""
+        if results.point is None:
+            return results
+        return results._replace(
+            diverged=np.asarray(Jitted(Simulation.diverged)(self, lanes, results.point, True))
         )

@@ -9,20 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt2 import parallel
-from jaxopt2.core import checks, sharding, tree
+from jaxopt2.core import checks, conventions, sharding, tree
+from jaxopt2.core.cache import Jitted
 from jaxopt2.core.frozen import Frozen
 from jaxopt2.core.tracing import is_tracing
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.ensemble.kernel import Lane, Outcome, Simulation
 from jaxopt2.ensemble.metrics import Metrics, record_capacity, record_steps
 from jaxopt2.ensemble.moments import Groups
+from jaxopt2.ensemble.noise import keys_in_state
 from jaxopt2.ensemble.result import Continuation, Ensemble
 from jaxopt2.ensemble.resume import joined, resumed_runs, resumed_step
 from jaxopt2.ensemble.start import as_start
 from jaxopt2.problems.base import Batch, Problem, Ticket
 from jaxopt2.sampling.bits import U32, Words, as_words
 from jaxopt2.sampling.draws import Draws
-from jaxopt2.sampling.schemes import Scheme
+from jaxopt2.sampling.schemes import Importance, Scheme
 
 
 class Options(NamedTuple):
@@ -56,14 +58,16 @@ def launch(problem: Problem, source: Any, settings: dict[str, Array], x0: PyTree
     count = checks.count("runs times the size of the grid", math.prod(shape))
 
     start, params = as_start(x0)
+    untraced: Any = problem
     problem = jax.tree.map(sharding.automatic, problem.traced(params))
     scheme = problem.scheme(given.sampling, given.batch_size)
     metrics = Metrics.of(given.metrics, given.x_star, params)
     footprint = given.batch_size * problem.row_width() + 2 * tree.size(params)
     parallel.require_memory(64 * footprint, "one run's batches", "lower batch_size")
-    batch, drawn = _batch_like.eval_shape(problem, scheme, given.batch_size)
+    batch, drawn = _batch_like.eval_shape(problem, scheme, batch_size=given.batch_size)
     setting = tree.element_like(settings)
-    method = Frozen.of(source, setting, params, batch)
+    method = Frozen.of("optimizer", source, setting, params, batch)
+    noisy = keys_in_state(method, setting, params, batch, given.runs)
     capacity = record_capacity(given.record, given.steps)
     state_bytes = 3 * tree.nbytes(params) + tree.nbytes(_state_like.eval_shape(method, setting, params))
     record_bytes = capacity * metrics.nbytes(params)
@@ -80,20 +84,28 @@ def launch(problem: Problem, source: Any, settings: dict[str, Array], x0: PyTree
     record_at = np.pad(recorded, (0, capacity + 1 - len(recorded)), constant_values=2**32 - 1).astype(U32)
     parts = problem, scheme, method, metrics, start, key, record_at, U32(first), U32(last)
     span = given.steps if is_tracing() else None
-    kernel = Simulation(*parts, given.batch_size, plan.block, plan.fused, given.keep_final, span)
+    kernel = Simulation(*parts, given.batch_size, plan.block, plan.fused, given.keep_final, noisy, span)
     index = np.indices(shape, U32).reshape(len(shape), -1)
     lanes = Lane(index[-1], {name: values[i] for (name, values), i in zip(settings.items(), index)}, None)
     if resume is not None:
         lanes = lanes._replace(resumed=resumed_runs(resume, kernel, lanes))
 
-    def identity() -> dict[str, PyTree]:
-        plain = {
-            name: getattr(given, name)
-            for name in ("steps", "runs", "batch_size", "keep_final", "keep_samples")
-        }
-        plain |= dict(problem=problem, grid=settings, x0=start, key=key, record=recorded, metrics=metrics)
-        optimizer, sampling = method.behaviour(setting, params, batch), (type(scheme).__name__, scheme)
-        return plain | dict(optimizer=optimizer, sampling=sampling, resume=lanes.resumed)
+    def identity() -> parallel.Identity:
+        plain = ("steps", "runs", "batch_size", "keep_final", "keep_samples")
+        arguments = {name: getattr(given, name) for name in plain} | dict(grid=settings, x0=start, key=key)
+        arguments |= dict(
+            problem=problem, optimizer=method, record=recorded, metrics=metrics, resume=lanes.resumed
+        )
+        arguments["sampling"] = type(scheme).__name__, scheme
+        derived = dict.fromkeys(("optimizer", "resume"), parallel.LIBRARIES)
+        # Weights are divided by their mean, which jax rounds. So what was given is compared as well.
+        if getattr(problem, "weights", None) is not None:
+            derived["problem"], arguments["problem's data"] = ("jax",), (untraced.data, untraced.weights)
+        if isinstance(scheme, Importance):
+            derived["sampling"], arguments["sampling's weights"] = ("jax",), (scheme.keep, scheme.alias)
+        state = _state_like.eval_shape(method, setting, params)
+        amended = noisy or conventions.reporters(state) or conventions.takes_row_gradients(state)
+        return parallel.Identity(arguments, derived, bool(amended))
 
     condense = functools.partial(_condensed, len(recorded), None if given.keep_samples else given.runs)
     watching: dict[str, Any] = dict(label="simulate", progress=given.progress, checkpoint=given.checkpoint)
@@ -131,12 +143,12 @@ def _condensed(records: int, runs: int | None, first: int, end: Outcome) -> Outc
     )
 
 
-@jax.jit(static_argnums=2)
-def _batch_like(problem: Problem, scheme: Scheme, batch_size: int) -> tuple[Batch, Ticket]:
+@Jitted
+def _batch_like(problem: Problem, scheme: Scheme, *, batch_size: int) -> tuple[Batch, Ticket]:
     tickets = problem.draw(scheme, Draws.of(Words(U32(0), U32(0)), jnp.zeros(1, U32), batch_size))
     return problem.batch(scheme, jax.tree.map(lambda a: a[0], tickets)), tickets
 
 
-@jax.jit
+@Jitted
 def _state_like(method: Frozen, setting: PyTree, params: PyTree) -> PyTree:
     return method.init(setting, params)

@@ -43,7 +43,7 @@ class Metrics(Node):
         if self.target is not None:
             target = self.target(step.astype(jnp.int32)) if isinstance(self.target, Traced) else self.target
             values.insert(0, jax.vmap(lambda x: tree.squared_norm(tree.subtract(x, target)))(points))
-        return tuple(v.astype(jnp.promote_types(v.dtype, jnp.float32)) for v in values)
+        return tuple(v.astype(tree.working_dtype(v)) for v in values)
 
 
 def _over_runs(function: Traced, points: PyTree) -> Array:
@@ -62,7 +62,9 @@ def _traced_metric(name: str, function: Any, params: PyTree) -> Traced:
 def _target(x_star: Any, params: PyTree) -> PyTree:
     # A model can be both a pytree like the parameters and callable.
     if callable(x_star) and not all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(x_star) or [None]):
-        path = trace(lambda step: arrays.stack_lists(x_star(step)), jax.ShapeDtypeStruct((), jnp.int32))
+        path = trace(
+            lambda step: arrays.stack_lists("x_star(step)", x_star(step)), jax.ShapeDtypeStruct((), jnp.int32)
+        )
         checks.same_shape("x_star(step)", path.code.output, "x0", params)
         return path
     point = arrays.as_params("x_star", x_star)

@@ -27,7 +27,7 @@ class Ensemble(Node):
     """Many runs of one optimiser. `ensemble[name]` is the `Estimate` of a metric.
 
     `final` is each run's last point, along a leading axis, if it was kept. `diverged` flags the runs whose last point
-    is not finite, or so large that its squared norm overflows.
+    is not finite, or has blown up: its loss is 10¹⁰ times the start's.
 
     >>> problem = jo.problems.least_squares([[1.0]], [2.0])
     >>> jo.simulate(problem, jo.sgd(0.25), [0.0], steps=2, runs=3, x_star=[2.0])

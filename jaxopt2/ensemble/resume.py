@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt2.core.cache import Jitted
 from jaxopt2.core.tracing import is_traced
 from jaxopt2.ensemble.kernel import Lane, Run, Simulation
 from jaxopt2.ensemble.metrics import Metrics
@@ -41,7 +42,7 @@ def resumed_step(
     return resume.recorded[-1]
 
 
-@jax.jit
+@Jitted
 def _begin(kernel: Simulation, lanes: Lane) -> Run:
     return jax.vmap(kernel.begin)(lanes)
 

@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxopt2.core import checks
+from jaxopt2.core import checks, settings, tree
+from jaxopt2.core.box import Box
+from jaxopt2.core.flat import Layout
 from jaxopt2.core.tree import PyTree
+from jaxopt2.inference.identification import Identification
 from jaxopt2.optimizers.newton import newton
 from jaxopt2.parallel import Checkpoint
 from jaxopt2.problems.local import Local
@@ -39,14 +42,16 @@ class Bootstrap(NamedTuple):
         return f"Bootstrap of {len(self.failed):,} replicates, {self.failed.sum():,} failed\n  stderr: {self.stderr}"
 
 
+@settings.own()
 def bootstrap(
     problem: Any, x_hat: PyTree, replicates: int, key: Any = 0, *, frequency: bool = False, **options: Any
 ) -> Bootstrap:
     """Refit on rows resampled with replacement, starting from `x_hat`. The options are `minimize_many`'s.
 
     A resample is a vector of counts, made when its turn comes, so memory does not grow as replicates × rows.
-    With `frequency`, weights are counts of identical rows, each of which is resampled. A failed fit is
-    flagged in `.failed` and warned of; it stays in `.samples` but not in `.stderr`.
+    With `frequency`, weights are counts of identical rows, each of which is resampled. A fit that fails, or whose
+    resample cannot identify every coefficient, is flagged in `.failed` and warned of. It stays in `.samples` but
+    not in `.stderr`.
 
     >>> problem = jo.problems.least_squares(np.ones((100, 1)), np.arange(100) % 2)
     >>> round(float(jo.inference.bootstrap(problem, [0.5], 2000).stderr[0]), 2)
@@ -72,19 +77,32 @@ def bootstrap(
         jax.tree.map(lambda a: a[None], local.params),
     )
     parts, checkpoint = [], options.pop("checkpoint", None)
+    identification = Identification(local)
     for first in range(0, replicates, chunk):
         weights = np.array([resample(r) for r in range(first, first + chunk)], local.layout.dtype)
         part = None if checkpoint is None else Checkpoint.of(checkpoint).part(f"from-{first}")
         solve: Any = functools.partial(minimize_many, refit, each=weights, checkpoint=part, **options)
         fits = safeguards.guarded(solve, problem, start, options["method"], options, weights)
-        parts.append(jax.device_get((fits.x, fits.status != 0)))
+        fits = jax.device_get(fits)
+        x, grad = (tree.as_matrix(part) for part in (fits.x, fits.grad))
+        lost = identification.is_lost(x, weights, _held(x, grad, local, options))
+        parts.append((fits.x, ~fits.success | lost))
     samples, failed = jax.tree.map(lambda *part: np.concatenate(part)[:replicates], *parts)
     if failed.any():
-        cause = (
-            "as when a resample misses a rare level's events; stderr leaves them out, and so may be too small"
-        )
+        cause = "as when a resample misses a rare level or its events; stderr leaves them out, and so may be too small"
         warnings.warn(f"{failed.sum()} of {replicates} bootstrap fits failed, {cause}", stacklevel=2)
     spread = lambda a: (
         a[~failed].std(axis=0, ddof=1, dtype=float) if np.sum(~failed) > 1 else np.full(a.shape[1:], np.nan)
     )
     return Bootstrap(samples, jax.tree.map(spread, samples), failed)
+
+
+def _held(x: np.ndarray, grad: np.ndarray, local: Local, options: dict[str, Any]) -> np.ndarray:
+    """The entries of these fits that a bound or a proximal operator decides, and not the data alone."""
+    rule, held = getattr(options["method"], "update", None), np.zeros(x.shape, bool)
+    if getattr(rule, "prox", None) is not None:
+        return (grad != 0) | (x == 0)
+    for box in filter(None, (Box.of(options.get("lower"), options.get("upper")), getattr(rule, "box", None))):
+        box = box.flat(Layout.of(local.params))
+        held |= np.asarray(box.blocked(x, grad) | (box.lower == box.upper))
+    return held

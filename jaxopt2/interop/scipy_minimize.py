@@ -23,8 +23,8 @@ STOPPED_BY_CALLBACK = 99  # scipy's status for it
 def scipy_method(optimizer: Optimizer | None = None) -> Callable[..., Any]:
     """`optimizer` as a `method` for `scipy.optimize.minimize`, whose `fun` must be a JAX function.
 
-    It takes scipy's bounds, both kinds of callback, `tol`, and the options `maxiter`, `gtol`, `norm`, `disp`
-    and `return_all`. Derivatives come from autodiff, so `jac`, `hess` and `hessp` are not called. Like scipy,
+    It takes scipy's bounds, both kinds of callback, `tol`, and the options `maxiter`, `maxfun`, `gtol`, `norm`,
+    `disp` and `return_all`. Derivatives come from autodiff, so `jac`, `hess` and `hessp` are not called. Like scipy,
     it computes in float64. Without an `optimizer`, `jo.minimize` picks one.
 
     >>> from scipy.optimize import minimize
@@ -54,6 +54,7 @@ def _minimize(
     gtol: float | None = None,
     norm: float = math.inf,
     maxiter: int | None = None,
+    maxfun: float | None = None,
     disp: bool = False,
     return_all: bool = False,
     **unknown: Any,
@@ -64,14 +65,20 @@ def _minimize(
         raise ValueError("constraints are not supported: give bounds, or use jo.proximal_gradient")
     if unknown:
         warnings.warn(f"Unknown solver options: {', '.join(unknown)}", OptimizeWarning, stacklevel=3)
-    returns_pair = (
-        getattr(jac, "__self__", None) is fun
-    )  # for jac=True scipy adds a cache that cannot be traced
-    value = (lambda *inputs: fun.fun(*inputs)[0]) if returns_pair else fun
+    # For jac=True scipy wraps fun in a cache, which cannot be traced.
+    value = (lambda *inputs: fun.fun(*inputs)[0]) if type(fun).__name__ == "MemoizeJac" else fun
+    notify = None if callback is None else _adapted(callback)
+    budget = math.inf if maxfun in (None, math.inf) else checks.count("maxfun", maxfun, minimum=0)
+
+    def watch(fit: Result) -> bool:
+        if notify is not None:
+            notify(fit)
+        return int(fit.evaluations) >= budget
+
     with jax.enable_x64():
         fit = minimize(
             lambda *inputs: jnp.squeeze(jnp.asarray(value(*inputs))),
-            x0,
+            np.asarray(x0, np.promote_types(x0.dtype, float)),
             optimizer,
             args=args,
             **_limits(bounds, len(x0)),
@@ -79,8 +86,10 @@ def _minimize(
             norm=norm,
             max_steps=None if maxiter is None else checks.count("maxiter", maxiter, minimum=0),
             history=return_all,
-            callback=None if callback is None else _adapted(callback),
+            callback=None if notify is None and budget == math.inf else watch,
         )
+    if fit.status == Status.STOPPED and int(fit.evaluations) >= budget:
+        fit = fit.replace(status=np.int32(Status.MAX_STEPS))
     if disp:
         print(fit)
     return _converted(fit)
@@ -91,10 +100,11 @@ def _limits(bounds: Any, size: int) -> dict[str, Any]:
     if bounds is None:
         return {}
     try:
-        ends = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else np.array(list(bounds), object).T
-        lower, upper = (np.broadcast_to(end, size) for end in ends)
-        fill = lambda end, blank: np.array([blank if value is None else value for value in end], float)
-        lower, upper = fill(lower, -np.inf), fill(upper, np.inf)
+        ends = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else zip(*bounds, strict=True)
+        fill = lambda end, blank: np.array([blank if v is None else np.asarray(v).item() for v in end], float)
+        lower, upper = (
+            np.broadcast_to(fill(*pair), size) for pair in zip(ends, (-np.inf, np.inf), strict=True)
+        )
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"bounds must be a Bounds, or a (low, high) pair for each of the {size} variables"
@@ -127,7 +137,7 @@ def _converted(fit: Result) -> Any:
         jac=fit.grad,
         success=bool(fit.success),
         status=STOPPED_BY_CALLBACK if fit.status == Status.STOPPED else int(fit.status),
-        message=fit.message.replace("max_steps", "maxiter"),
+        message=fit.message.replace("max_steps", "maxiter or maxfun"),
         nit=int(fit.steps),
         nfev=int(fit.evaluations),
         njev=int(fit.evaluations),

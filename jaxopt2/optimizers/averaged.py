@@ -7,21 +7,27 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt2.core import checks, loops, tree
-from jaxopt2.core.rule import Optimizer, Rule, as_rule, iterate, map_unmasked, need_params
+from jaxopt2.core.conventions import iterate, map_tracked
+from jaxopt2.core.rule import Optimizer, Rule, as_rule, need_params
 from jaxopt2.core.tree import Array, PyTree
 
 SETTLE_EVERY = 64
 
 
 class AveragedState(NamedTuple):
+    """The last point joins the mean at the next update, since later links of a chain may yet move it."""
+
     inner: PyTree
     updates: Array
     mean: PyTree
     lost: PyTree  # not yet added to `mean`, in which float32 would round it away after about 1e7 steps
+    share: Array  # the last point's weight
 
     def iterate(self, params: PyTree) -> PyTree:
-        total = lambda x, mean, lost: (mean + lost).astype(jnp.result_type(x))
-        return map_unmasked(total, params, self.mean, self.lost)
+        total = lambda x, mean, lost: jnp.where(
+            self.share == 1, x, mean + (lost + self.share * (x - mean - lost))
+        )
+        return map_tracked(total, iterate(self.inner, params), self.mean, self.lost)
 
 
 class Averaged(Rule):
@@ -33,24 +39,23 @@ class Averaged(Rule):
         return self.inner.reads_extras
 
     def init(self, params: PyTree) -> AveragedState:
-        mean = jax.tree.map(
-            lambda x: jnp.array(x, jnp.promote_types(jnp.result_type(x), jnp.float32)), params
-        )
-        return AveragedState(self.inner.init(params), jnp.zeros((), jnp.int32), mean, tree.zeros_like(mean))
+        mean = jax.tree.map(lambda x: jnp.array(x, tree.working_dtype(x)), params)
+        count, share = jnp.zeros((), jnp.int32), jnp.zeros((), float)
+        return AveragedState(self.inner.init(params), count, mean, tree.zeros_like(mean), share)
 
     def update(
         self, grads: PyTree, state: AveragedState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, PyTree]:
         need_params(params, "averaged")
-        updates, inner = self.inner.update(grads, state.inner, params, **extra)
-        point = tree.cast_like(iterate(inner, tree.add(params, updates)), state.mean)
-        k = optax.safe_increment(state.updates)
-        terms = jnp.maximum(k - self.start, 1).astype(float)
+        point = tree.cast_like(iterate(state.inner, params), state.mean)
         gap = tree.subtract(tree.subtract(point, state.mean), state.lost)
-        lost = tree.add(state.lost, tree.scale(1 / terms, gap))
-        is_due = (k % SETTLE_EVERY == 0) | (terms == 1)
-        mean, lost = loops.rarely(is_due, _settled, (state.mean, lost), (terms == 1, point))
-        return updates, AveragedState(inner, k, mean, lost)
+        lost = tree.add(state.lost, tree.scale(state.share, gap))
+        is_due = (state.updates % SETTLE_EVERY == 0) | (state.share == 1)
+        mean, lost = loops.rarely(is_due, _settled, (state.mean, lost), (state.share == 1, point))
+        updates, inner = self.inner.update(grads, state.inner, params, **extra)
+        k = optax.safe_increment(state.updates)
+        share = 1 / jnp.maximum(k - self.start, 1).astype(state.share.dtype)
+        return updates, AveragedState(inner, k, mean, lost, share)
 
 
 def _settled(parts: tuple[PyTree, PyTree], inputs: tuple[Array, PyTree]) -> tuple[PyTree, PyTree]:

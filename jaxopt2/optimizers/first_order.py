@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt2.core import checks, tree
+from jaxopt2.core.conventions import map_tracked
 from jaxopt2.core.node import Node, static
-from jaxopt2.core.rule import Optimizer, Rule, map_unmasked
+from jaxopt2.core.rule import Optimizer, Rule
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.schedules import Rate, as_rate, rate_at
 
@@ -19,14 +20,29 @@ class FirstOrderState(NamedTuple):
     updates: Array  # how many so far
     velocity: PyTree  # m
     squares: PyTree  # v
-    heading: PyTree  # m / D, where that differs from m and a look-ahead needs it
-    lead: Array  # params are this many times `heading` ahead of the iterate
+    heading: None = None  # of a look-ahead, as is the next. Saved states have these fields
+    lead: None = None
+
+
+class LookAheadState(NamedTuple):
+    """The params are x + γ(x − `behind`). That gives x from where they really are, whatever later links did.
+
+    If `update` was not shown them, they are taken to be `lead` times the heading ahead of x.
+    """
+
+    updates: Array
+    velocity: PyTree
+    squares: PyTree
+    heading: PyTree  # m / D, where that differs from m
+    lead: Array
+    behind: PyTree  # the last x
+    pull: Array  # γ / (1 + γ)
 
     def iterate(self, params: PyTree) -> PyTree:
-        if self.lead is None:
-            return params
-        heading = self.velocity if self.heading is None else self.heading
-        return map_unmasked(lambda x, h: (x + self.lead * h).astype(jnp.result_type(x)), params, heading)
+        point = lambda y, behind, heading: y + self.pull * (behind - y) + self.lead * heading
+        return map_tracked(
+            point, params, self.behind, self.velocity if self.heading is None else self.heading
+        )
 
 
 def _debiasing(decay: Array, k: Array) -> Array:
@@ -61,28 +77,28 @@ class FirstOrder(Rule):
 
     reads_extras = False
 
-    def init(self, params: PyTree) -> FirstOrderState:
+    def init(self, params: PyTree) -> FirstOrderState | LookAheadState:
         counted = self.debias or any(map(callable, (self.learning_rate, self.momentum, self.lookahead)))
-        scaling, ahead = self.scaling, self.lookahead is not None
+        scaling = self.scaling
         # Half precision can neither hold eps nor register a decay of 0.999, so the moments are wider.
-        zeros = lambda: jax.tree.map(lambda x: jnp.zeros_like(x, _moment_dtype(x)), params)
-        return FirstOrderState(
-            updates=jnp.zeros((), jnp.int32) if counted else None,
-            velocity=None if self.momentum is None else zeros(),
-            squares=scaling
-            and jax.tree.map(lambda z: (z.real + scaling.initial).astype(z.real.dtype), zeros()),
-            heading=zeros() if ahead and scaling else None,
-            lead=jnp.zeros((), float) if ahead else None,
+        zeros = lambda: jax.tree.map(lambda x: jnp.zeros_like(x, tree.working_dtype(x)), params)
+        moments = (
+            jnp.zeros((), jnp.int32) if counted else None,
+            None if self.momentum is None else zeros(),
+            scaling and jax.tree.map(lambda z: (z.real + scaling.initial).astype(z.real.dtype), zeros()),
+        )
+        if self.lookahead is None:
+            return FirstOrderState(*moments)
+        return LookAheadState(
+            *moments, scaling and zeros(), jnp.zeros((), float), zeros(), jnp.zeros((), float)
         )
 
-    def update(
-        self, grads: PyTree, state: FirstOrderState, params: PyTree, **_: Any
-    ) -> tuple[PyTree, PyTree]:
+    def update(self, grads: PyTree, state: Any, params: PyTree, **_: Any) -> tuple[PyTree, PyTree]:
         t = state.updates
         k = None if t is None else optax.safe_increment(t)
         rate = rate_at(self.learning_rate, t)
-        heading = wide = jax.tree.map(lambda g: jnp.asarray(g, _moment_dtype(g)), grads)
-        velocity = squares = lead = None
+        heading = wide = jax.tree.map(lambda g: jnp.asarray(g, tree.working_dtype(g)), grads)
+        velocity = squares = None
 
         if self.momentum is not None:
             beta = rate_at(self.momentum, t)
@@ -100,24 +116,29 @@ class FirstOrder(Rule):
             mean_squares = tree.scale(_debiasing(self.scaling.decay, k), squares) if corrected else squares
             heading = tree.cast_like(jax.tree.map(self.scaling.divide, heading, mean_squares), heading)
 
-        step = heading
-        if self.lookahead is not None:  # undo the last look-ahead and make the next
-            last, gamma = rate_at(self.lookahead, t), rate_at(self.lookahead, k)
+        if self.lookahead is None:
+            return tree.cast_like(tree.scale(-rate, heading), grads), FirstOrderState(k, velocity, squares)
+
+        last, gamma = (
+            rate_at(self.lookahead, t),
+            rate_at(self.lookahead, k),
+        )  # undo one look-ahead, make the next
+        if self.is_nesterov:  # the same without the old velocity, which can then be overwritten
+            step = jax.tree.map(lambda new, g: gamma * new + g, heading, wide)
+        else:
             before = state.velocity if state.heading is None else state.heading
-            if self.is_nesterov:  # the same without the old velocity, which can then be overwritten
-                step = jax.tree.map(lambda new, g: gamma * new + g, heading, wide)
-            else:
-                step = jax.tree.map(lambda new, old: (1 + gamma) * new - last * old, heading, before)
-            lead = jnp.asarray(gamma * rate, state.lead.dtype)
-
-        updates = tree.cast_like(tree.scale(-rate, step), grads)
-        return updates, FirstOrderState(
-            k, velocity, squares, None if state.heading is None else heading, lead
+            step = jax.tree.map(lambda new, old: (1 + gamma) * new - last * old, heading, before)
+        if params is None:
+            lead, behind, pull = gamma * rate, state.behind, 0 * gamma
+        else:  # a model may have leaves that are not parameters
+            tracked = lambda old, y: None if old is None else jnp.asarray(y, old.dtype)
+            params = jax.tree.map(tracked, state.behind, params, is_leaf=lambda old: old is None)
+            lead, behind, pull = 0 * gamma, state.iterate(params), gamma / (1 + gamma)
+        lead, pull = (jnp.asarray(factor, state.lead.dtype) for factor in (lead, pull))
+        new = LookAheadState(
+            k, velocity, squares, None if state.heading is None else heading, lead, behind, pull
         )
-
-
-def _moment_dtype(x: Array) -> Any:
-    return jnp.promote_types(jnp.result_type(x), jnp.float32)
+        return tree.cast_like(tree.scale(-rate, step), grads), new
 
 
 def _general(learning_rate: Rate, momentum: Rate | None, lookahead: Rate | None) -> FirstOrder:

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 
 from jaxopt2.core import loops, tree
 from jaxopt2.core.box import Box
-from jaxopt2.core.flat import Layout, Objective, Point, dot
+from jaxopt2.core.cache import Jitted
+from jaxopt2.core.conventions import map_tracked
+from jaxopt2.core.flat import Layout, Objective, Point, dot, largest
 from jaxopt2.core.node import static
-from jaxopt2.core.rule import Optimizer, map_unmasked, need_params
+from jaxopt2.core.rule import Optimizer, need_params
 from jaxopt2.core.tracing import optional_function
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.descent.method import first_units, run_update
@@ -28,11 +30,19 @@ class Pace(NamedTuple):
 
 
 class ProximalGradientState(NamedTuple):
+    """If the params are not where the last update `aimed`, a later link of a chain has moved the point too."""
+
     point: PyTree  # the last output of prox, exact zeros and all; params are the look-ahead
     pace: Pace
+    aimed: PyTree
+    rounding: Array  # how far they may miss without that
+    share: Array  # the point's part of a miss
 
     def iterate(self, params: PyTree) -> PyTree:
-        return map_unmasked(lambda _, point: point, params, self.point)
+        def moved(y: Array, point: Array, aimed: Array) -> Array:
+            return jnp.where(jnp.abs(y - aimed) > self.rounding, point + self.share * (y - aimed), point)
+
+        return map_tracked(moved, params, self.point, self.aimed)
 
 
 class ProximalGradient(Solvable):
@@ -82,16 +92,22 @@ class ProximalGradient(Solvable):
         trying = lambda carry: ~carry[3] & (carry[2] < MAX_BACKTRACKS)
         return loops.while_loop(trying, attempt, (at, rate, jnp.int32(0), jnp.bool_(False)), limit)
 
-    def look_ahead(self, pace: Pace, old: Array, at: Array, new: Array, rate: Array) -> tuple[Array, Pace]:
-        """Where to take the next gradient. Momentum restarts when it opposes the step (O'Donoghue and Candès)."""
+    def look_ahead(
+        self, pace: Pace, old: Array, at: Array, new: Array, rate: Array
+    ) -> tuple[Array, Pace, Array]:
+        """Where to take the next gradient, the pace, and the momentum, which restarts when it opposes the step."""
         if not self.accelerate:
-            return new, Pace(rate, pace.inertia, pace.updates + 1)
-        before = jnp.where(dot(at - new, new - old) > 0, 1, pace.inertia)
+            return new, Pace(rate, pace.inertia, pace.updates + 1), 0
+        before = jnp.where(dot(at - new, new - old) > 0, 1, pace.inertia)  # O'Donoghue and Candès
         inertia = (1 + jnp.sqrt(1 + 4 * before**2)) / 2
-        return new + (before - 1) / inertia * (new - old), Pace(rate, inertia, pace.updates + 1)
+        momentum = (before - 1) / inertia
+        return new + momentum * (new - old), Pace(rate, inertia, pace.updates + 1), momentum
 
     def init(self, params: PyTree) -> ProximalGradientState:
-        return ProximalGradientState(self.prox(params, 0.0), self.first_pace(Layout.of(params).dtype))
+        point, pace = self.prox(params, 0.0), self.first_pace(Layout.of(params).dtype)
+        return ProximalGradientState(
+            point, pace, tree.zeros_like(point), *tree.zeros_like((pace.rate, pace.rate))
+        )
 
     def update(
         self, grads: PyTree, state: Any, params: PyTree, *, value: Any = None, value_fn: Any = None, **_: Any
@@ -115,7 +131,7 @@ def _moved(
     rule: ProximalGradient, objective: Any, grads: PyTree, state: Any, params: PyTree, value: Any
 ) -> Any:
     layout = Layout.of(params)
-    x, old = layout.ravel(params), layout.ravel(state.point)
+    x, old = layout.ravel(params), layout.ravel(state.iterate(params))
     at = Point(x, None, layout.ravel(grads))
     if objective is None:
         rate = rule.rate(state.pace, at)
@@ -124,11 +140,15 @@ def _moved(
         at = at._replace(value=objective(x) if value is None else jnp.asarray(value, objective.dtype))
         found, rate, _, accepted = rule.backtrack(objective, at, rule.rate(state.pace, at), None)
         new, rate = jnp.where(accepted, found.x, old), jnp.where(accepted, rate, 0)
-    ahead, pace = rule.look_ahead(state.pace, old, x, new, rate)
-    return layout.unravel(ahead - x), ProximalGradientState(layout.unravel(new), pace)
+    ahead, pace, momentum = rule.look_ahead(state.pace, old, x, new, rate)
+    # `simulate` adds updates to a point some steps old, so an earlier size is forgotten only slowly.
+    rounding = jnp.maximum(0.9 * state.rounding, 4 * layout.eps * (largest(x) + largest(ahead)))
+    share = jnp.asarray(1 / (1 + momentum), x.dtype)
+    state = ProximalGradientState(layout.unravel(new), pace, layout.unravel(ahead), rounding, share)
+    return layout.unravel(ahead - x), state
 
 
-_update = jax.jit(_moved)
+_update = Jitted(_moved)
 
 
 class Ahead(NamedTuple):
@@ -175,7 +195,7 @@ class ProximalSteps(Stepper):
         else:
             rate, trials, accepted = rule.rate(state.pace, at), 1, jnp.bool_(True)
             new = objective.at(rule.prox.apply(at.x - rate * at.grad, rate, self.layout))
-        moved = self.penalised(new), Ahead(*rule.look_ahead(state.pace, point.x, at.x, new.x, rate))
+        moved = self.penalised(new), Ahead(*rule.look_ahead(state.pace, point.x, at.x, new.x, rate)[:2])
         new, ahead = tree.select(active & accepted, moved, (point, state))
         return Move(
             new,

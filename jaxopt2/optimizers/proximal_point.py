@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxopt2.core import checks, tree
 from jaxopt2.core.box import Box
+from jaxopt2.core.cache import Jitted
 from jaxopt2.core.flat import Layout, Objective, Point, largest
 from jaxopt2.core.linear import conjugate_gradient
 from jaxopt2.core.node import static
@@ -115,7 +116,7 @@ def _is_fatal(status: Array) -> Array:
     return (status == Status.UNBOUNDED) | (status == Status.NON_FINITE)
 
 
-@jax.jit
+@Jitted
 def _update(
     rule: ProximalPoint, objective: Objective, grads: PyTree, state: Any, params: PyTree, _: Any
 ) -> Any:

@@ -97,11 +97,15 @@ class Devices:
         proposals = np.tile(np.array(numbers, np.int32), (len(self), 1))
         return to_host(self.scatter(proposals)).min(axis=0).tolist()
 
-    def memory(self) -> int | None:
-        """The bytes that the smallest device may allocate, where devices say."""
-        local = [d for d in self.members if d.process_index == jax.process_index()]
-        limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in local]
-        return self.least(min(limits) >> 20)[0] << 20 or None
+    def free_memory(self) -> int | None:
+        """The bytes that the fullest device can still allocate, where devices say."""
+        local = [d.memory_stats() or {} for d in self.members if d.process_index == jax.process_index()]
+        free = [
+            (s["bytes_limit"] - s.get("bytes_in_use", 0)) >> 20 if "bytes_limit" in s else -1 for s in local
+        ]
+        (megabytes,) = self.least(min(free))
+        coarse = max(megabytes.bit_length() - 3, 0)  # so that a few more arrays do not change the plan
+        return None if megabytes < 0 else megabytes >> coarse << coarse << 20
 
 
 def on_its_own_mesh(driver: Driver) -> Driver:

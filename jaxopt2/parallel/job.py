@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt2.core.tree import PyTree, is_key
-from jaxopt2.parallel.host import to_host, with_keys
+from jaxopt2.parallel.host import to_host, with_keys, without_keys
 from jaxopt2.parallel.kernel import Kernel
 from jaxopt2.parallel.machine import Plan
 from jaxopt2.parallel.pieces import Piece, Shelf, padded
@@ -29,15 +29,7 @@ class Job:
     advance: Program
     state: PyTree  # shapes and dtypes
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        lanes: PyTree,
-        plan: Plan,
-        work: int,
-        condense: Condense,
-        pieces: list[Piece] | None,
-    ):
+    def __init__(self, kernel: Kernel, lanes: PyTree, plan: Plan, work: int, condense: Condense):
         self.kernel, self.work, self.condense = kernel, work, condense
         self.lanes, self.host_lanes = lanes, jax.tree.leaves(to_host(lanes))
         self.count = len(jax.tree.leaves(lanes)[0])
@@ -48,7 +40,7 @@ class Job:
             self.threads = 1
         self.kept = condense(0, jax.tree.map(_two_lanes, kernel.results(self.state)))
         self.shelf = Shelf(jax.tree.leaves(to_host(self.kept)), self.count)
-        self.pieces = list(map(self.shelf.put, pieces or [Piece(0, self.count, work, [])]))
+        self.pieces = [Piece(0, self.count, work, [])]
         self.pause_wanted = self.paused = False  # processes agree before any is `paused`
         self.done, self.lock = 0, threading.Lock()
 
@@ -63,6 +55,16 @@ class Job:
         self.advance = compiled(
             Waves.advance, self.waves, wave, self.state, np.int32(0), options=options, donate=2
         )
+
+    def take_up(self, pieces: list[Piece]) -> None:
+        self.pieces = list(map(self.shelf.put, pieces))
+
+    def unflatten(self, piece: Piece) -> PyTree:
+        """The state or the results in a piece, with raw keys. None if its arrays do not fit this job."""
+        like = jax.eval_shape(without_keys, self.state) if piece.left else to_host(self.kept)
+        kinds = lambda arrays: [(a.shape[1:], a.dtype) for a in arrays]
+        fits = kinds(piece.arrays) == kinds(jax.tree.leaves(like))
+        return jax.tree.unflatten(jax.tree.structure(like), piece.arrays) if fits else None
 
     @property
     def is_finished(self) -> bool:

@@ -1,10 +1,15 @@
 """The work that `parallel.run` spreads out."""
 
+from typing import Self
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxopt2.core.node import Node
 from jaxopt2.core.tree import Array, PyTree
+
+WITNESSES = 16
 
 
 class Kernel(Node):
@@ -35,6 +40,30 @@ class Kernel(Node):
     def complete(self, lanes: PyTree) -> PyTree:
         """The results, in one piece that can be traced and differentiated."""
         raise NotImplementedError
+
+    # The rest serves checkpoints, whose `stored` value is a state or results on the host.
+
+    def unplanned(self) -> Self:
+        """The same computation, without the choices that suit it to a machine."""
+        raise NotImplementedError
+
+    def for_replay(self, state: PyTree | None) -> Self:
+        """A kernel that ends as far along as a stored `state` is, or else where this one does."""
+        raise NotImplementedError
+
+    def witnesses(self, stored: PyTree, count: int) -> np.ndarray:
+        """Which of `count` stored lanes to replay."""
+        return np.unique(np.linspace(0, count - 1, WITNESSES).round().astype(int))
+
+    def evidence(self, stored: PyTree, lanes: np.ndarray) -> dict[str, PyTree]:
+        """Floating-point arrays that show what these lanes have computed, along a leading axis.
+
+        "params", if they are kept, are one matrix.
+        """
+        raise NotImplementedError
+
+    def from_format_1(self, lanes: PyTree, results: PyTree) -> PyTree:
+        return results
 
 
 def varying_axes(function: object, lanes: PyTree) -> PyTree:

@@ -1,7 +1,6 @@
 """Facts about the machine, and how work is cut to fit it."""
 
 import math
-import os
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +8,7 @@ import jax
 from jaxopt2.core import backend
 from jaxopt2.core.tracing import is_tracing
 from jaxopt2.parallel.devices import Devices
+from jaxopt2.parallel.resources import cores, host_memory
 
 TILE_NUMBERS = 2**16  # what a tile touches in one step stays in a core's own cache
 MAX_TILE = 256  # beyond it XLA hands short sums to a library that is slower at them
@@ -53,14 +53,6 @@ def single_options() -> dict[str, Any]:
     return CPU_OPTIONS | SOLVER_OPTIONS if backend.is_cpu(backend.default_devices()[0]) else {}
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def host_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**36
-
-
 def _threads(devices: Devices, share: int) -> int:
     """Processes must issue their calls in one order, so there a device is the unit of parallelism."""
     return 1 if devices.span_processes else min(math.ceil(cores() / len(devices)), share)
@@ -72,8 +64,9 @@ def _even_bundle(share: int, most: int, threads: int = 1) -> int:
 
 
 def _fitting(devices: Devices, share: int, lane_bytes: int) -> int:
-    """On an accelerator: as many lanes as fit in half of its memory."""
-    return _even_bundle(share, (devices.memory() or host_memory() // len(devices)) // 2 // lane_bytes)
+    """On an accelerator: as many lanes as fit in half of its free memory."""
+    free = devices.free_memory()
+    return _even_bundle(share, (host_memory() // len(devices) if free is None else free) // 2 // lane_bytes)
 
 
 def plan(devices: Devices, lanes: int, footprint: int, state_bytes: int, drawn_bytes: int) -> Plan:

@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+from jaxopt2.core import settings
+from jaxopt2.core.cache import code_key
 from jaxopt2.core.tree import PyTree
 from jaxopt2.parallel.progress import Pacer
 
@@ -33,7 +35,8 @@ class Program:
         return not any('target="lapack_' in line and re.search(r"\[\d+,\d+,\d+", line) for line in lines)
 
     def __call__(self, *args: PyTree) -> PyTree:
-        return self.executable(*args)
+        with jax.disable_jit(False):
+            return self.executable(*args)
 
 
 @functools.lru_cache(maxsize=128)
@@ -52,15 +55,25 @@ def compiled(
 ) -> Program:
     """`function` compiled on this thread, under its JAX settings, for arguments like `args`.
 
-    `function` closes over nothing, and `args` hold no foreign code.
+    `function` closes over nothing.
     """
-    leaves, structure = jax.tree.flatten(args)
-    config: Any = jax.config
-    settings = config.jax_enable_x64, config.jax_default_matmul_precision, config.jax_default_device
-    kinds = tuple(map(_kind, leaves))
-    program = _program((function, tuple(options.items()), structure, kinds, settings))
-    if program.executable is None:
-        fresh = jax.jit(lambda *args: function(*args), compiler_options=options, donate_argnums=donate)
-        with jax.disable_jit(False):
-            program.executable = fresh.lower(*args).compile()
+    with settings.own():
+        kinds = tuple(map(_kind, jax.tree.leaves(args)))
+        program = _program(
+            (function, code_key(function, args), kinds, tuple(options.items()), settings.key())
+        )
+        if program.executable is None:
+            fresh = jax.jit(lambda *args: function(*args), donate_argnums=donate)
+            program.executable = _compile(fresh.lower(*args), options)
     return program
+
+
+def _compile(lowered: Any, options: dict[str, Any]) -> Any:
+    """The options only tune speed, so any that this jaxlib rejects are left out."""
+    try:
+        return lowered.compile(options)
+    except jax.errors.JaxRuntimeError as error:
+        accepted = {name: value for name, value in options.items() if name not in str(error)}
+        if accepted == options:
+            raise
+    return _compile(lowered, accepted)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jaxopt2.core.cache import Jitted
 from jaxopt2.core.node import Node, static
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.parallel.devices import Devices
@@ -28,7 +29,7 @@ class Waves(Node):
 
         return self._spread(advance, (self.kernel, budget), lanes, state)
 
-    @jax.jit
+    @Jitted
     def complete(self, lanes: PyTree) -> PyTree:
         """The results of any number of lanes, in one traceable piece."""
         count = len(jax.tree.leaves(lanes)[0])

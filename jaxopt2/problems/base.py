@@ -1,5 +1,6 @@
 """What a stochastic driver needs from a problem."""
 
+from operator import itemgetter
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -26,14 +27,29 @@ class Batch(Node):
     keys: Array | None = None
 
     def __call__(self, params: PyTree) -> Array:
-        inputs = (self.rows,) if self.keys is None else (self.rows, self.keys)
         count = len(jax.tree.leaves(self.rows)[0])
         if count == 1 or (count <= UNROLLED_ROWS and tree.size(params) <= 16):
-            pick = lambda i: jax.tree.map(lambda a: a[i], inputs)
-            weight = lambda i: 1 if self.weights is None else self.weights[i]
-            return sum(weight(i) * self.loss(params, *pick(i)) for i in range(count)) / count
-        losses = jax.vmap(lambda *row: self.loss(params, *row))(*inputs)
-        return jnp.mean(losses if self.weights is None else self.weights * losses)
+            return (
+                sum(self._of_row(params, *jax.tree.map(itemgetter(i), self._columns)) for i in range(count))
+                / count
+            )
+        return jnp.mean(self.losses(params))
+
+    @property
+    def _columns(self) -> tuple[PyTree, Array | None, Array | None]:
+        return self.rows, self.weights, self.keys
+
+    def _of_row(self, params: PyTree, row: PyTree, weight: Array | None, key: Array | None) -> Array:
+        loss = self.loss(params, row) if key is None else self.loss(params, row, key)
+        return loss if weight is None else weight * loss
+
+    def losses(self, params: PyTree) -> Array:
+        """Each row's weighted loss."""
+        return jax.vmap(self._of_row, (None, 0, 0, 0))(params, *self._columns)
+
+    def row_gradients(self, params: PyTree) -> PyTree:
+        """Their gradients, along a leading axis."""
+        return jax.vmap(jax.grad(self._of_row), (None, 0, 0, 0))(params, *self._columns)
 
     @property
     def has_prox(self) -> bool:

@@ -35,7 +35,7 @@ def mean_in_chunks(mean: Callable[[Batch], PyTree], whole: Batch, rows: int) -> 
     # Derivatives work each chunk out again, and so keep nothing of it.
     chunk = jax.checkpoint(lambda i: share(i * size, size), prevent_cse=False)
     like = jax.eval_shape(chunk, 0)
-    total = jax.tree.map(lambda a: jnp.zeros(a.shape, jnp.promote_types(a.dtype, jnp.float32)), like)
+    total = jax.tree.map(lambda a: jnp.zeros(a.shape, tree.working_dtype(a.dtype)), like)
     total = jax.lax.fori_loop(0, chunks, lambda i, total: tree.add(total, chunk(i)), total)
     if rest:
         total = tree.add(total, share(chunks * size, rest))

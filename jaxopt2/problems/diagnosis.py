@@ -16,7 +16,8 @@ SATURATED = 7.0  # a prediction this far out leaves its row a thousandth of the 
 def can_be_examined(problem: Any) -> bool:
     if is_tracing() or not (isinstance(problem, Regression) and isinstance(problem.loss, LinearLoss)):
         return False
-    return len(problem.data[0].devices()) == 1 and problem.data[0].shape[1] <= MAX_COLUMNS
+    X = problem.data[0]
+    return (isinstance(X, np.ndarray) or len(X.devices()) == 1) and X.shape[1] <= MAX_COLUMNS
 
 
 def _spectrum(rows: np.ndarray, ridge: float = 0.0) -> tuple[np.ndarray, np.ndarray]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt2.core import arrays, checks, tree
+from jaxopt2.core.cache import Jitted
 from jaxopt2.core.node import static
 from jaxopt2.core.tracing import foreign, holds_foreign_code, is_traced, trace, trace_loss
 from jaxopt2.core.tree import Array, PyTree
@@ -59,14 +60,9 @@ class FiniteSum(Problem):
 
     def __call__(self, params: PyTree, key: Any = 0) -> Array:
         """The mean loss. A stochastic loss gets one key per row, derived from `key`."""
-        problem, params = self.normalised(), arrays.stack_lists(params)
+        problem, params = self.normalised(), arrays.stack_lists("params", params)
         if holds_foreign_code(self.loss):  # unchecked, since the mean of a bool makes a fine metric
-            smooth = all(
-                jnp.issubdtype(jnp.result_type(leaf), jnp.floating) for leaf in jax.tree.leaves(params)
-            )
-            problem = problem.replace(
-                loss=trace(self.loss, params, *self._inputs_like(), differentiated=smooth)
-            )
+            problem = problem.replace(loss=trace(self.loss, params, *self._inputs_like()))
         return _mean_loss(problem, params, as_words(key) if self.stochastic else None)
 
     def gradient(self, params: PyTree) -> PyTree:
@@ -112,7 +108,7 @@ def _check_arguments(loss: Any, stochastic: bool) -> None:
         pass
 
 
-@jax.jit
+@Jitted
 def _mean_loss(problem: FiniteSum, params: PyTree, key: Words | None) -> Array:
     """Jitted, so that all but the loss of one row is traced just once."""
     keys = None if key is None else as_key(threefry(key, jnp.arange(problem.n), U32(0)))

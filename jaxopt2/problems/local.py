@@ -7,12 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt2.core import arrays
+from jaxopt2.core import arrays, settings
 from jaxopt2.core.flat import Layout
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.problems.finite_sum import FiniteSum
 
 NUMBERS_AT_ONCE = 2**21
+
+
+def widened(array: Array) -> np.ndarray:
+    return np.asarray(array, float if jnp.issubdtype(array.dtype, jnp.floating) else None)
 
 
 class Local:
@@ -53,14 +57,13 @@ class Local:
         chunk = min(max(NUMBERS_AT_ONCE // max(numbers, self.width), 1), self.n)
         compiled = jax.jit(lambda x, rows, *args: jax.vmap(lambda row: function(x, row, *args))(rows))
         data = jax.tree.map(np.asarray, self.problem.data)
-        widen = lambda a: a.astype(float) if jnp.issubdtype(a.dtype, jnp.floating) else a
 
         def chunks(*args: Any) -> Iterator[tuple[slice, Any]]:
             for first in range(0, self.n, chunk):
                 start = min(first, self.n - chunk)  # the last chunk overlaps, to keep one shape
-                with jax.enable_x64():
+                with jax.enable_x64(), settings.own():
                     values = compiled(
-                        self.x, jax.tree.map(lambda a, i=start: widen(a[i : i + chunk]), data), *args
+                        self.x, jax.tree.map(lambda a, i=start: widened(a[i : i + chunk]), data), *args
                     )
                 yield slice(first, first + chunk), np.asarray(values)[first - start :]
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt2.core.node import Node, static
-from jaxopt2.core.tree import Array
+from jaxopt2.core.tree import Array, is_key
 from jaxopt2.sampling.bits import U32, Words, as_key, threefry
 
 
@@ -17,10 +17,20 @@ class Purpose(enum.IntEnum):
     NOISE = 1
     START = 2
     FRESH = 3  # a new key, to measure what was tuned on the old one
+    OPTIMIZER = 4
 
 
 def stream(key: Words, run: Array, purpose: Purpose) -> Words:
     return threefry(key, run, U32(purpose))
+
+
+def personalised(own: Array, key: Words, run: Array) -> Array:
+    """An optimiser's `own` keys, typed or raw, made the run's. Keys that differed still do."""
+    if not is_key(own):
+        return jax.random.key_data(personalised(jax.random.wrap_key_data(own), key, run))
+    high, low = stream(key, run, Purpose.OPTIMIZER)
+    mixed = jax.vmap(lambda own: jax.random.fold_in(jax.random.fold_in(own, high), low))(own.ravel())
+    return mixed.reshape(own.shape)
 
 
 class Draws(Node):

@@ -1,15 +1,16 @@
 """The draws of one run of an ensemble, for replaying it in a plain loop."""
 
 import functools
+import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxopt2.core import checks
-from jaxopt2.core.tree import Array
+from jaxopt2.core import checks, settings
+from jaxopt2.core.tree import Array, is_key
 from jaxopt2.sampling.bits import U32, as_key, as_words
-from jaxopt2.sampling.draws import Draws, Purpose, stream
+from jaxopt2.sampling.draws import Draws, Purpose, personalised, stream
 from jaxopt2.sampling.schemes import Scheme, as_scheme
 
 
@@ -27,6 +28,7 @@ def _indices(scheme: Scheme, draws: Draws, n: int) -> Array:
     return jnp.broadcast_to(scheme.indices(draws, n), draws.shape).astype(jnp.int32)
 
 
+@settings.own()
 def indices(key: Any, run: int, n: int, steps: int, batch_size: int = 1, sampling: Any = "iid") -> jax.Array:
     """The rows that run number `run` sees in `jo.simulate`, with shape (steps, batch_size).
 
@@ -37,6 +39,7 @@ def indices(key: Any, run: int, n: int, steps: int, batch_size: int = 1, samplin
     return _indices(as_scheme(sampling, n, draws.batch_size), draws, n)
 
 
+@settings.own()
 def keys(key: Any, run: int, steps: int, batch_size: int = 1) -> jax.Array:
     """The keys that a run hands to a stochastic loss or to a stream's `draw`, with shape (steps, batch_size).
 
@@ -53,3 +56,18 @@ def start_key(key: Any, run: int) -> jax.Array:
     (2,)
     """
     return as_key(stream(as_words(key), _run_number(run), Purpose.START))
+
+
+def optimizer_key(key: Any, run: int, own: Any) -> jax.Array:
+    """The key that a run puts in the place of the key `own`, or of that seed's, in its optimiser's first state.
+
+    >>> noisy = lambda key: optax.noisy_sgd(0.1, key=key)
+    >>> runs = jo.simulate(jo.FiniteSum(lambda x, row: x * row, [0.0]), noisy(3), 0.0, steps=1, runs=8)
+    >>> replay = noisy(jo.sampling.optimizer_key(0, run=5, own=3))
+    >>> bool(jnp.isclose(replay.update(jnp.zeros(()), replay.init(0.0))[0], runs.final[5]))
+    True
+    """
+    own = jax.random.key(int(own)) if isinstance(own, numbers.Integral) else own
+    if not (hasattr(own, "dtype") and (is_key(own) or (own.dtype == U32 and own.ndim))):
+        raise TypeError(f"own must be an int or a JAX key, got {own!r}")
+    return personalised(own, as_words(key), _run_number(run))

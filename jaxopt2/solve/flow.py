@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt2.core import arrays, checks, extras, tree
+from jaxopt2.core.cache import Jitted
 from jaxopt2.core.status import Status
 from jaxopt2.core.tracing import Traced, trace_loss
 from jaxopt2.core.tree import Array, PyTree
@@ -44,11 +45,11 @@ def gradient_flow(
     traced = trace_loss("fun", lambda x: fun(x, *extra), x0)
     if method == "adaptive":
         return _adaptive(traced, x0, times)
-    return _euler(traced, x0, times, method, checks.count("substeps", substeps))
+    return _euler(traced, x0, times, method=method, substeps=checks.count("substeps", substeps))
 
 
-@jax.jit(static_argnums=(3, 4))
-def _euler(fun: Traced, x0: PyTree, times: Array, method: str, substeps: int) -> PyTree:
+@Jitted
+def _euler(fun: Traced, x0: PyTree, times: Array, *, method: str, substeps: int) -> PyTree:
     def interval(x: PyTree, span: Array) -> tuple[PyTree, PyTree]:
         optimizer = EULER[method](span / substeps)
 
@@ -63,7 +64,7 @@ def _euler(fun: Traced, x0: PyTree, times: Array, method: str, substeps: int) ->
     return jax.lax.scan(interval, x0, jnp.diff(times, prepend=0))[1]
 
 
-@jax.jit
+@Jitted
 def _adaptive(fun: Traced, x0: PyTree, times: Array) -> PyTree:
     diffrax = extras.optional("diffrax", "flow")
     tolerance = max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(x0)) ** 0.75

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxopt2 import parallel
 from jaxopt2.core import loops, tree
 from jaxopt2.core.node import static
+from jaxopt2.core.status import Status
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.descent.loop import Solve, alternate
 from jaxopt2.solve import derivatives
@@ -79,6 +81,29 @@ class Solves(parallel.Kernel):
         return loops.differentiated_as(lambda inputs: Solves.finish(*inputs)[1], differentiable)(
             (self, lanes)
         )
+
+    def unplanned(self) -> "Solves":
+        return self.replace(stride=np.int32(1), bundle=1, tile=1, block=1)
+
+    def for_replay(self, state: tuple[Solve, Result] | None) -> "Solves":
+        """Every round gives the solves that are still running the same number of steps."""
+        task = self.task if state is None else self.task.replace(max_steps=state[0].steps.max())
+        return self.unplanned().replace(task=task, stride=self.stride)
+
+    def evidence(self, stored: tuple[Solve, Result] | Result, lanes: np.ndarray) -> dict[str, PyTree]:
+        """A solve that is cut short reports its best point."""
+        solves, result = (None, stored) if isinstance(stored, Result) else stored
+        x, value = tree.as_matrix(result.x), np.asarray(result.value)
+        if solves is not None and solves.best is not None:
+            is_running = result.status == Status.RUNNING
+            x = np.where(is_running[:, None], solves.best.x.astype(x.dtype), x)
+            value = np.where(is_running, self.task.cost.signed(solves.best.value), value)
+        aux = [np.asarray(a, np.result_type(a, np.float32))[lanes] for a in jax.tree.leaves(result.aux)]
+        value = np.column_stack([value, np.ones_like(value)])  # a scale, since a minimum of 0 is all rounding
+        return {
+            "params": x[lanes],
+            "value": value[lanes],
+        } | ({"aux": aux} if solves is None else {})
 
 
 def _together(

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt2 import parallel
-from jaxopt2.core import arrays, checks, tree
+from jaxopt2.core import arrays, checks, conventions, tree
+from jaxopt2.core.cache import Jitted
 from jaxopt2.core.frozen import Frozen
 from jaxopt2.core.rule import Optimizer
 from jaxopt2.core.tracing import is_tracing
@@ -81,13 +82,12 @@ def _solve(
             raise ValueError(
                 'mesh and checkpoint cannot be combined with history, callback or derivative="unrolled"'
             )
-        run, max_steps = single.traceable(callback), int(task.max_steps)
+        max_steps = int(task.max_steps)
         parallel.require_memory(
             history * count * max_steps * tree.nbytes(like.x0), "the history", "lower max_steps"
         )
-        return jax.vmap(
-            lambda x0, each: run(task.of_lane(each), x0, max_steps, history, callback, derivative)
-        )(*lanes)
+        static = dict(max_steps=max_steps, history=bool(history), callback=callback, derivative=derivative)
+        return jax.vmap(lambda x0, each: single.traceable(task.of_lane(each), x0, **static))(*lanes)
 
     plan, tile = parallel.plan_uneven(parallel.Devices.of(mesh), count, footprint, task.work())
     stride = max(int(parallel.FIRST_CALL_WORK / (task.work() * plan.bundle)), LEAST_STRIDE)
@@ -106,20 +106,22 @@ def _solve(
     return jax.device_put(result)
 
 
-def _identity(task: Task, lanes: Lane) -> dict[str, PyTree]:
-    like, method = tree.element_like(lanes), task.method
-    cost = task.of_lane(like.each).cost
-    return {
+def _identity(task: Task, lanes: Lane) -> parallel.Identity:
+    arguments = {
         "fun": (task.cost, task.cost.maximizing),
         "starts": lanes.x0,
         "each": lanes.each,
-        "method": method.behaviour({}, like.x0, cost) if isinstance(method, Frozen) else method,
+        "method": task.method,
         "tol": (task.tol, task.norm),
         "max_steps": task.max_steps,
     }
+    if not isinstance(task.method, Frozen):
+        return parallel.Identity(arguments, {})
+    state = jax.eval_shape(task.method.init, {}, tree.element_like(lanes.x0))
+    return parallel.Identity(arguments, {"method": parallel.LIBRARIES}, bool(conventions.reporters(state)))
 
 
-@jax.jit
+@Jitted
 def _begin(task: Task, x0: PyTree) -> Solve:
     return task.begin(x0)
 

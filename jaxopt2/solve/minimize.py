@@ -71,7 +71,8 @@ def minimize(
         task = Task.of(fun, x0, None, method, **options)
         if not is_tracing():
             return single.eager(task, x0, history, callback, progress)
-        return single.traceable(callback)(task, x0, int(task.max_steps), bool(history), callback, derivative)
+        watching = dict(history=bool(history), callback=callback)
+        return single.traceable(task, x0, max_steps=int(task.max_steps), derivative=derivative, **watching)
 
     return safeguards.guarded(solve, fun, x0, method, options)
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt2.core import arrays, checks, loops
+from jaxopt2.core.cache import Jitted
 from jaxopt2.core.status import Status
 from jaxopt2.core.tracing import Traced, is_tracing, trace_loss
 from jaxopt2.core.tree import Array
@@ -75,9 +76,9 @@ def _implicit(inputs: tuple[Traced, Array, Array]) -> Array:
     return jax.lax.custom_root(jax.grad(fun), x, lambda _, x: x, divide)
 
 
-@jax.jit(static_argnums=(0, 5, 6))
+@Jitted
 def _solve(
-    step: Callable, fun: Traced, x: Array, other: Array, tol: Any, max_steps: int, history: bool
+    fun: Traced, x: Array, other: Array, tol: Any, *, step: Callable, max_steps: int, history: bool
 ) -> Result:
     fixed, (x, other, tol) = jax.lax.stop_gradient(fun), jax.lax.stop_gradient((x, other, tol))
     h, eps = jax.grad(fixed), float(jnp.finfo(x.dtype).eps)
@@ -142,16 +143,14 @@ def _minimize(
         checks.real(name, end)
         if end.ndim:
             raise ValueError(f"{name} must be a scalar, got shape {end.shape}: use jax.vmap for many solves")
-    dtype = jnp.result_type(
-        *(value if isinstance(value, int | float) else end for value, end in zip(points.values(), ends)), 0.0
-    )
+    typed = [end.dtype for value, end in zip(points.values(), ends) if not isinstance(value, int | float)]
+    dtype = max(typed or [ends[0].dtype], key=lambda dtype: dtype.itemsize)
     other, x, extra = ends[0].astype(dtype), ends[-1].astype(dtype), arrays.as_arguments(args)
     checks.function("fun", fun)
     traced = trace_loss("fun", lambda x: fun(x, *extra), x)
     tol = None if tol is None else checks.number("tol", tol, 0)
-    result = _solve(
-        step, traced, x, other, tol, checks.count("max_steps", max_steps, minimum=0), bool(history)
-    )
+    max_steps = checks.count("max_steps", max_steps, minimum=0)
+    result = _solve(traced, x, other, tol, step=step, max_steps=max_steps, history=bool(history))
     if history and not is_tracing():
         entries = int(result.steps) + 1 + (step is _secant)
         return result.replace(history=jax.tree.map(lambda a: a[:entries], result.history))

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt2 import parallel
-from jaxopt2.core import loops, tree
+from jaxopt2.core import loops, settings, tree
+from jaxopt2.core.cache import Jitted
 from jaxopt2.core.status import Status
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.descent.loop import Solve
@@ -113,7 +114,7 @@ def watched(
 
 
 def inline(
-    task: Task, x0: PyTree, max_steps: int, history: bool, callback: Callback | None, derivative: str
+    task: Task, x0: PyTree, *, max_steps: int, history: bool, callback: Callback | None, derivative: str
 ) -> Result:
     def finish(task: Task, x0: PyTree) -> tuple[Solve, History | None]:
         if history or callback:
@@ -136,9 +137,10 @@ def inline(
     return loops.differentiated_as(plain, differentiable)((task, x0))
 
 
-_cached_inline = jax.jit(inline, static_argnums=(2, 3, 4, 5))
+_cached_inline = Jitted(inline)
 
 
-def traceable(callback: Callback | None) -> Callable[..., Result]:
+def traceable(task: Task, x0: PyTree, **options: Any) -> Result:
     """`inline`, jitted where possible so that a repeated `grad` or `vmap` outside `jit` compiles once."""
-    return _cached_inline if callback is None else inline
+    with settings.own():
+        return (_cached_inline if options["callback"] is None else inline)(task, x0, **options)

@@ -137,7 +137,7 @@ def _traced(fun: Any, x0: PyTree, each: PyTree, args: Any, has_aux: bool) -> Tra
     call = lambda fun, x, each: fun(x, *extra) if each is None else fun(x, each, *extra)
     checks.function("fun", fun)
     with checks.evaluating("fun", x0):
-        traced = trace(Partial(call, foreign(fun)), x0, each, differentiated=True)
+        traced = trace(Partial(call, foreign(fun)), x0, each)
     output = traced.code.output
     if has_aux != (isinstance(output, tuple | list) and len(output) == 2):
         raise ValueError("fun must return a pair (value, aux) if has_aux is set, and a scalar otherwise")
@@ -153,7 +153,7 @@ def _method(method: Any, lower: Any, upper: Any, x0: PyTree, cost: Cost) -> Solv
     if isinstance(rule, Solvable):
         return rule.for_solving(x0, box)
     Solvable.refuse(box)
-    return Frozen.of(rule, {}, x0, cost)
+    return Frozen.of("method", rule, {}, x0, cost)
 
 
 _DEFAULTS = {  # by (bounded, small)

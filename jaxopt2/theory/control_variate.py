@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from jaxopt2.core import arrays, checks, tree
+from jaxopt2.core import arrays, checks, settings, tree
 from jaxopt2.core.tracing import foreign
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.ensemble.estimate import Estimate
@@ -17,6 +17,7 @@ from jaxopt2.schedules import Rate
 from jaxopt2.theory.moments import Chain
 
 
+@settings.own()
 def expected_error(problem: Any, x_star: PyTree, x0: PyTree, learning_rate: Rate, **options: Any) -> Estimate:
     """E‖x_t − x*‖² of SGD, as `simulate` estimates it but with far less variance. The options are `simulate`'s.
 

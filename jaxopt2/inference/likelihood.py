@@ -1,0 +1,89 @@
+"""What kind of loss this is. The inverse Hessian is a covariance only for a negative log-likelihood."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from jaxopt2.core.dataflow import Flow
+from jaxopt2.core.flat import irregular
+from jaxopt2.core.tree import Array, PyTree
+from jaxopt2.problems.local import Local, widened
+
+SAMPLE_ROWS = 32
+SIGMAS, HARMLESS = (
+    3.5,
+    1.2,
+)  # a ratio of variances must be this far from 1 in standard errors, and as a factor
+
+
+def is_squared_residual(local: Local) -> bool:
+    """Whether each row's loss is c·r², with r linear in some parameter or datum. Along that, ℓ′² = 2ℓℓ″."""
+    index = np.unique(np.linspace(0, local.n - 1, SAMPLE_ROWS).astype(int))
+    leaves, structure = jax.tree.flatten(jax.tree.map(lambda a: np.asarray(a)[index], local.problem.data))
+    floats = {i: a.astype(float) for i, a in enumerate(leaves) if jnp.issubdtype(a.dtype, jnp.floating)}
+
+    def misfits(row: list[Array], moving: dict[int, Array]) -> tuple[Array, Array]:
+        point, unravel = ravel_pytree((local.x, moving))
+
+        def loss(point: Array) -> Array:
+            x, moving = unravel(point)
+            return local.loss(x, jax.tree.unflatten(structure, [moving.get(i, a) for i, a in enumerate(row)]))
+
+        def along(i: Array) -> PyTree:
+            axis = (jnp.arange(len(point)) == i).astype(point.dtype)
+            (value, slope), (_, bend) = jax.jvp(jax.value_and_grad(loss), (point,), (axis,))
+            return slope[i] ** 2, 2 * value * bend[i]
+
+        return jax.lax.map(along, jnp.arange(len(point)))
+
+    for moving in (floats, {}):
+        try:
+            with jax.enable_x64():
+                squares, products = map(np.asarray, jax.jit(jax.vmap(misfits))(leaves, moving))
+        except (TypeError, ValueError, NotImplementedError):  # the loss has no derivative in its data
+            continue
+        return bool(np.any(np.abs(squares - products).sum(axis=0) < 1e-6 * squares.sum(axis=0)))
+    return False
+
+
+def has_penalty(local: Local) -> bool:
+    """Whether a term of the loss ignores the row, and grows from 0 alike in opposite directions, as a norm does."""
+    row = jax.tree.map(lambda a: widened(np.asarray(a[:1]))[0], local.problem.data)
+    with jax.enable_x64():
+        with jax.disable_jit():  # to see the terms inside a `jit`
+            closed = jax.make_jaxpr(local.loss)(local.x, row)
+        flow = Flow(closed.jaxpr)
+        jaxpr = closed.jaxpr.replace(outvars=[var for var in flow.terms(0) if flow.sources(var) == {0}])
+        if not jaxpr.outvars:
+            return False
+        terms = jax.jit(
+            jax.vmap(lambda x: jax.core.eval_jaxpr(jaxpr, closed.consts, x, *jax.tree.leaves(row)))
+        )
+        found = terms(np.outer([0, 1, -1], irregular(local.size, 0, float)))
+    return any(
+        not zero.any() and up.any() and np.array_equal(up, down) for zero, up, down in jax.device_get(found)
+    )
+
+
+def require_information_equality(local: Local, inverse: np.ndarray) -> None:
+    """For a log-likelihood the rows' gradients scatter as much as their Hessians say. Refuse if they clearly do not.
+
+    `inverse` is that of the summed Hessian, and weights count as repeats of a row.
+    """
+    w = local.given_weights
+    seen = np.concatenate([np.sum(c @ inverse * c, axis=1) for _, c in local.gradients()])
+    leverage = np.concatenate([np.tensordot(h, inverse, 2) for _, h in local.hessians()])
+    expected = leverage * np.clip(1 - leverage, 0, 1)  # the fit absorbs the rest
+    with np.errstate(divide="ignore", invalid="ignore"):
+        ratio = w @ seen / (w @ expected)
+        noise = (
+            max(w @ seen**2 / (w @ seen) ** 2 - 1 / w.sum(), 2 * w @ expected**2 / (w @ expected) ** 2) ** 0.5
+        )
+        if not abs(np.log(ratio)) > max(SIGMAS * noise, np.log(HARMLESS)):
+            return
+    raise ValueError(
+        'kind "fisher" needs a loss that is a negative log-likelihood, but the gradients of the rows give errors '
+        f'{ratio**0.5:.3g} times as large. The loss may be scaled, or the model wrong: use "sandwich", or pass '
+        "likelihood=True to take the model on trust"
+    )
