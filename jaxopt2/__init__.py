@@ -38,7 +38,7 @@ from jaxopt2.solve.many import minimize_many
 from jaxopt2.solve.minimize import maximize, minimize
 from jaxopt2.solve.result import Result
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Checkpoint",

@@ -31,7 +31,7 @@ def test_chunks_give_the_same_value_gradient_and_hessian_product(stochastic, mon
     whole = jax.jit(lambda *args: derivatives(*args))(problem, w)
     monkeypatch.setattr(finite_sum, "WHOLE_NUMBERS", 1000)
     monkeypatch.setattr(finite_sum, "CHUNK_NUMBERS", 1000)
-    finite_sum._mean_loss.clear_cache()
+    jax.clear_caches()
     chex.assert_trees_all_close(jax.jit(lambda *args: derivatives(*args))(problem, w), whole, rtol=1e-11)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from jaxopt2.core import settings
@@ -74,6 +75,13 @@ def rarely(needed: Array, change: Callable[[T, PyTree], T], state: T, inputs: Py
 
     branching = lambda a: jax.lax.cond(a[0], change, lambda state, _: state, *a[1:])
     return differentiated_as(once, branching)((needed, state, inputs))
+
+
+def after(first: PyTree, then: PyTree) -> PyTree:
+    """`then`, made to wait for `first`, so that XLA can overwrite what `first` reads and need not copy it."""
+    corners = [a[(0,) * a.ndim] for a in jax.tree.leaves(first) if a.size]
+    zero = 0 * sum((jnp.isnan(corner).astype("float32") for corner in corners), jnp.float32(0))
+    return jax.tree.map(lambda a: a + zero.astype(jnp.result_type(a)), then)
 
 
 def map_in_chunks(function: Callable[[PyTree], PyTree], xs: PyTree, chunk: int) -> PyTree:

@@ -43,7 +43,7 @@ def select(condition: Array, a: PyTree, b: PyTree) -> PyTree:
 
 def working_dtype(like: Any) -> np.dtype:
     """The dtype to compute in: that of an array or dtype, but float32 at least."""
-    dtype = jnp.result_type(like)
+    dtype = like if isinstance(like, np.dtype) else jnp.result_type(like)
     return dtype if jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 4 else np.dtype("float32")
 
 

@@ -1,58 +1,87 @@
 """Runs that have blown up while still finite.
 
 Size alone cannot tell, since a minimiser may lie far away. The loss can, in any units. It is compared with the
-start's on rows that all runs share, and on more of them while a run is in doubt.
+start's on rows that all runs share: a few for a first look, and more for the runs that are suspect.
 """
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxopt2.core import tree
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.problems.base import Problem
 from jaxopt2.sampling.bits import U32, Words
 from jaxopt2.sampling.draws import Draws
-from jaxopt2.sampling.schemes import Independent
+from jaxopt2.sampling.schemes import Independent, Scheme
 
-GROWTH = 1e10  # of the loss
+GROWTH, SUSPECT_GROWTH = 1e10, 1e7  # of the loss
 MOVED, FAR = 1e2, 1e4  # multiples of the start's norm, and of one more than that
 ROWS, LEAST_TURNS, MOST_TURNS = 4, 4, 256
 
 
+class Spaced(Scheme):
+    """Evenly spaced rows, which cost nothing to compile."""
+
+    def indices(self, draws: Draws, n: int) -> Array:
+        return np.linspace(0, n - 1, ROWS).astype(U32)
+
+
+def suspects(problem: Problem, starts: PyTree, ends: PyTree, steps: Array) -> Array:
+    """Among runs along the leading axis, which have taken this many `steps`."""
+    problem, starts, ends = jax.lax.stop_gradient((problem, starts, ends))
+    moved, far = _travel(starts, ends)
+    start, change = _losses(problem, Spaced(), jnp.uint32(0), steps, starts, ends).T
+    return moved & (far | ~(jnp.abs(change) / SUSPECT_GROWTH <= start))
+
+
 class Trial(NamedTuple):
     turns: Array
-    sums: Array  # per run: the size of the loss at the start, and its changes to the last point and twice as far
+    sums: Array  # of `_losses`, per run
     in_doubt: Array
-    guilty: Array
+    blown_up: Array
 
 
 def blown_up(
-    problem: Problem, starts: PyTree, ends: PyTree, steps: Array, batch_size: int, asked: Array
+    problem: Problem, starts: PyTree, ends: PyTree, steps: Array, batch_size: int, suspect: Array
 ) -> Array:
-    """For the runs that are `asked` about, along the leading axis, after this many `steps`."""
+    """Which of the `suspect` runs have. This costs a small part of what their steps did."""
     problem, starts, ends = jax.lax.stop_gradient((problem, starts, ends))
-    norm = lambda points: jnp.sqrt(jax.vmap(tree.squared_norm)(points))
-    size, distance = norm(starts), norm(tree.subtract(ends, starts))
-    far = distance > FAR * (1 + size)
-    points = jax.tree.map(lambda a, b: jnp.stack([a, b, 2 * b - a], axis=1), starts, ends)
+    _, far = _travel(starts, ends)
+    beyond = jax.tree.map(lambda start, end: 2 * end - start, starts, ends)
+    losses = lambda turn: _losses(problem, Independent(), turn, steps, starts, ends, beyond)
     affordable = jnp.clip(steps // (12 * ROWS) * float(batch_size), LEAST_TURNS, MOST_TURNS)
 
     def turn(trial: Trial) -> Trial:
-        draws = Draws.of(Words(U32(0), U32(0)), trial.turns[None], ROWS).at(steps[None] - 1)
-        ticket = jax.tree.map(lambda a: a[0], problem.draw(Independent(), draws))
-        losses = jax.vmap(jax.vmap(problem.batch(Independent(), ticket).losses))(points).astype(size.dtype)
-        terms = jnp.concatenate([jnp.abs(losses[:, :1]), losses[:, 1:] - losses[:, :1]], axis=1)
-        sums = trial.sums + terms.sum(axis=2)
-        start, change, further = sums.T
-        # A loss that falls is on its way to a minimum, unless it falls ever faster.
-        settling = (change <= 0) & (further >= 3 * change)
-        grown = jnp.isfinite(start) & ~settling & ~(jnp.abs(change) / GROWTH <= start)
-        guilty = jnp.where(trial.in_doubt, grown & ((start > 0) | far), trial.guilty)
+        start, change, further = (sums := trial.sums + losses(trial.turns)).T
+        settling = (change <= 0) & (
+            further >= 3 * change
+        )  # on its way to a minimum, and not falling ever faster
+        grown = jnp.isfinite(start) & ~settling & ~(jnp.abs(change) / GROWTH <= start) & ((start > 0) | far)
         enough = trial.turns + 1 >= jnp.where(start > 0, affordable, MOST_TURNS)
-        return Trial(trial.turns + 1, sums, trial.in_doubt & (guilty | far) & ~enough, guilty)
+        return Trial(
+            trial.turns + 1, sums, trial.in_doubt & ~enough, jnp.where(trial.in_doubt, grown, trial.blown_up)
+        )
 
-    in_doubt = asked & (distance > MOVED * size)
-    first = Trial(jnp.uint32(0), jnp.zeros((len(size), 3), size.dtype), in_doubt, jnp.zeros_like(in_doubt))
-    return jax.lax.while_loop(lambda trial: trial.in_doubt.any(), turn, first).guilty
+    zeros = tree.zeros_like(jax.eval_shape(losses, jnp.uint32(0)))
+    first = Trial(jnp.uint32(0), zeros, suspect, jnp.zeros_like(suspect))
+    return jax.lax.while_loop(lambda trial: trial.in_doubt.any(), turn, first).blown_up
+
+
+def _travel(starts: PyTree, ends: PyTree) -> tuple[Array, Array]:
+    """Whether each run has `MOVED`, and whether `FAR`."""
+    size, distance = (jnp.sqrt(jax.vmap(tree.squared_norm)(a)) for a in (starts, tree.subtract(ends, starts)))
+    return distance > MOVED * size, distance > FAR * (1 + size)
+
+
+def _losses(problem: Problem, scheme: Scheme, turn: Array, steps: Array, *points: PyTree) -> Array:
+    """Per run, summed over one batch: the size of the loss at the first point, and its change to each other."""
+    draws = Draws.of(Words(U32(0), U32(0)), turn[None], ROWS).at(steps[None] - 1)
+    batch = problem.batch(scheme, jax.tree.map(lambda a: a[0], problem.draw(scheme, draws)))
+    losses = jax.vmap(jax.vmap(batch.losses))(jax.tree.map(lambda *a: jnp.stack(a, axis=1), *points))
+    losses = losses.astype(tree.working_dtype(losses))
+    return jnp.where(np.arange(len(points))[:, None] == 0, jnp.abs(losses), losses - losses[:, :1]).sum(
+        axis=2
+    )

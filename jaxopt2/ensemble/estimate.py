@@ -21,7 +21,7 @@ class Estimate(Node):
     """`samples` has axes (runs, steps, …), after any axes of a sweep. Statistics are taken over the runs.
 
     They are computed in float64 unless traced. No run is ever left out: one that diverged makes
-    the mean infinite or NaN.
+    the mean huge, infinite or NaN.
 
     >>> problem = jo.problems.least_squares([[1.0], [1.0]], [0.0, 2.0])
     >>> error = jo.simulate(problem, jo.sgd(0.1), [0.0], steps=50, runs=4000, x_star=[1.0])["error"]

@@ -12,7 +12,7 @@ from jaxopt2.core.frozen import Frozen
 from jaxopt2.core.node import static
 from jaxopt2.core.tracing import Traced
 from jaxopt2.core.tree import Array, PyTree
-from jaxopt2.ensemble.divergence import blown_up
+from jaxopt2.ensemble import divergence
 from jaxopt2.ensemble.metrics import Metrics
 from jaxopt2.ensemble.moments import Groups
 from jaxopt2.parallel.kernel import Kernel, varying_axes
@@ -72,6 +72,10 @@ class Outcome(NamedTuple):
     diverged: Array
 
 
+def _overflowed(points: PyTree) -> Array:
+    return ~jnp.isfinite(jax.vmap(tree.squared_norm)(points))
+
+
 class Simulation(Kernel):
     problem: Problem
     scheme: Scheme
@@ -123,16 +127,10 @@ class Simulation(Kernel):
         count = len(lanes.number)
         measured = jax.eval_shape(self.metrics, run.anchor, self.first)
         records = tuple(jnp.zeros((count, len(self.record_at) - 1, *m.shape[1:]), m.dtype) for m in measured)
-        return self.tile(self.first, jnp.int32(0), run, records, run.anchor, jnp.zeros(count, bool))
+        return self.tile(self.first, jnp.int32(0), run, records, run.anchor)
 
-    def diverged(self, lanes: Lane, points: PyTree, is_over: Array) -> Array:
-        finite = jnp.isfinite(jax.vmap(tree.squared_norm)(points))
-        starts = jax.vmap(self.x0)(lanes)
-        return ~finite | blown_up(self.problem, starts, points, self.last, self.batch_size, finite & is_over)
-
-    def tile(
-        self, step: Array, recorded: Array, run: Run, records: tuple, points: PyTree, diverged: Array
-    ) -> Tile:
+    def tile(self, step: Array, recorded: Array, run: Run, records: tuple, points: PyTree) -> Tile:
+        diverged = _overflowed(points)
         step, recorded = jnp.full(len(diverged), step), jnp.full(len(diverged), recorded)
         return Tile(step, recorded, run, records, points if self.keep_final else None, diverged)
 
@@ -197,8 +195,22 @@ class Simulation(Kernel):
         segments = (self.span or 0) // self.block + len(self.record_at) + 1
         s = loops.while_loop(lambda s: s.step < stop, segment, s, limit(segments))
         run = jax.vmap(lambda run: run, (axes,), axis_size=count)(s.run)
-        diverged = self.diverged(lanes, points := report(s.run), s.step == self.last)
-        return self.tile(s.step, s.recorded, run, s.records, points, diverged), self.last - s.step
+        tile = self.tile(s.step, s.recorded, run, s.records, report(s.run))
+        return tile._replace(diverged=tile.diverged | self.suspects(lanes, run)), self.last - s.step
+
+    def suspects(self, lanes: Lane, run: Run) -> Array:
+        return divergence.suspects(self.problem, jax.vmap(self.x0)(lanes), run.params, self.last)
+
+    def unconcluded(self, state: Tile) -> Array:
+        return state.diverged
+
+    def conclude(self, lanes: Lane, state: Any) -> Any:
+        """Of a `Tile` or an `Outcome`, in which the suspects are flagged along with the runs that overflowed."""
+        run, starts = state.run, jax.vmap(self.x0)(lanes)
+        overflowed = _overflowed(jax.vmap(self.method.iterate)(run.optimizer, run.params))
+        suspect = state.diverged & ~overflowed
+        blown_up = divergence.blown_up(self.problem, starts, run.params, self.last, self.batch_size, suspect)
+        return state._replace(diverged=overflowed | blown_up)
 
     def results(self, state: Tile) -> Outcome:
         return Outcome(state.run if self.keep_final else None, state.records, state.point, state.diverged)
@@ -233,8 +245,9 @@ class Simulation(Kernel):
 
     def from_format_1(self, lanes: Lane, results: Outcome) -> Outcome:
         """It flagged only the runs that overflowed."""
-        if results.point is None:
+        if results.run is None:
             return results
-        return results._replace(
-            diverged=np.asarray(Jitted(Simulation.diverged)(self, lanes, results.point, True))
+        judge = lambda kernel, lanes, end: (
+            kernel.conclude(lanes, end._replace(diverged=kernel.suspects(lanes, end.run))).diverged
         )
+        return results._replace(diverged=np.asarray(Jitted(judge)(self, lanes, results)))

@@ -48,19 +48,21 @@ class Averaged(Rule):
     ) -> tuple[PyTree, PyTree]:
         need_params(params, "averaged")
         point = tree.cast_like(iterate(state.inner, params), state.mean)
-        gap = tree.subtract(tree.subtract(point, state.mean), state.lost)
-        lost = tree.add(state.lost, tree.scale(state.share, gap))
-        is_due = (state.updates % SETTLE_EVERY == 0) | (state.share == 1)
-        mean, lost = loops.rarely(is_due, _settled, (state.mean, lost), (state.share == 1, point))
+        is_first = state.share == 1
+        joined = lambda x, mean, lost: jnp.where(is_first, x, lost + state.share * (x - mean - lost))
+        lost = tree.cast_like(jax.tree.map(joined, point, state.mean, state.lost), state.lost)
+        is_due = (state.updates % SETTLE_EVERY == 0) | is_first
+        mean, lost = loops.rarely(is_due, _settled, (state.mean, lost), is_first)
+        grads = loops.after(lost, grads)
         updates, inner = self.inner.update(grads, state.inner, params, **extra)
         k = optax.safe_increment(state.updates)
         share = 1 / jnp.maximum(k - self.start, 1).astype(state.share.dtype)
         return updates, AveragedState(inner, k, mean, lost, share)
 
 
-def _settled(parts: tuple[PyTree, PyTree], inputs: tuple[Array, PyTree]) -> tuple[PyTree, PyTree]:
-    is_first, point = inputs
-    return tree.select(is_first, (point, tree.zeros_like(point)), tree.two_sum(*parts))
+def _settled(parts: tuple[PyTree, PyTree], is_first: Array) -> tuple[PyTree, PyTree]:
+    mean, lost = parts
+    return tree.two_sum(tree.select(is_first, tree.zeros_like(mean), mean), lost)
 
 
 def averaged(optimizer: Optimizer, start: int = 0) -> Optimizer:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt2.core import checks, tree
+from jaxopt2.core import checks, loops, tree
 from jaxopt2.core.conventions import map_tracked
 from jaxopt2.core.node import Node, static
 from jaxopt2.core.rule import Optimizer, Rule
@@ -100,6 +100,10 @@ class FirstOrder(Rule):
         heading = wide = jax.tree.map(lambda g: jnp.asarray(g, tree.working_dtype(g)), grads)
         velocity = squares = None
 
+        if self.lookahead is not None:
+            behind = state.behind if params is None else state.iterate(_tracked(params, state.behind))
+            heading = wide = loops.after(behind, wide)
+
         if self.momentum is not None:
             beta = rate_at(self.momentum, t)
             weight = 1 - beta if self.debias else 1
@@ -128,17 +132,18 @@ class FirstOrder(Rule):
         else:
             before = state.velocity if state.heading is None else state.heading
             step = jax.tree.map(lambda new, old: (1 + gamma) * new - last * old, heading, before)
-        if params is None:
-            lead, behind, pull = gamma * rate, state.behind, 0 * gamma
-        else:  # a model may have leaves that are not parameters
-            tracked = lambda old, y: None if old is None else jnp.asarray(y, old.dtype)
-            params = jax.tree.map(tracked, state.behind, params, is_leaf=lambda old: old is None)
-            lead, behind, pull = 0 * gamma, state.iterate(params), gamma / (1 + gamma)
+        lead, pull = (gamma * rate, 0) if params is None else (0, gamma / (1 + gamma))
         lead, pull = (jnp.asarray(factor, state.lead.dtype) for factor in (lead, pull))
         new = LookAheadState(
             k, velocity, squares, None if state.heading is None else heading, lead, behind, pull
         )
         return tree.cast_like(tree.scale(-rate, step), grads), new
+
+
+def _tracked(params: PyTree, like: PyTree) -> PyTree:
+    """In the dtypes of `like`, and without any leaves of a model that are not parameters."""
+    convert = lambda model, x: None if model is None else jnp.asarray(x, model.dtype)
+    return jax.tree.map(convert, like, params, is_leaf=lambda model: model is None)
 
 
 def _general(learning_rate: Rate, momentum: Rate | None, lookahead: Rate | None) -> FirstOrder:

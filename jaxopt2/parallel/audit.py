@@ -37,7 +37,8 @@ def audit(job: Job, piece: Piece) -> Finding:
     def replay(kernel: Kernel, lanes: PyTree) -> dict[str, PyTree]:
         share = math.ceil(len(index) / len(job.devices))
         again = Job(kernel, lanes, Plan(job.devices, 1, share, share, job.plan.block), job.work, condense)
-        again.work_until(lambda: False, lambda _: None)
+        while not again.is_finished:
+            again.work_until(lambda: False, lambda _: None)
         found = kernel.evidence(again.results(), np.arange(len(index)))
         return {name: found[name] for name in theirs}
 

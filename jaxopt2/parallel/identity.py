@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 import optax
 
 from jaxopt2.core import settings
@@ -56,9 +55,9 @@ def _text(key: Any) -> str:
 def _program(kernel: Kernel, lanes: PyTree) -> str | None:
     """A hash of one lane's whole computation, derivatives included, and of all the inputs. None if it calls Python."""
     lane = jax.tree.map(lambda a: jax.ShapeDtypeStruct((1, *a.shape[1:]), a.dtype), lanes)
-    advance = jax.jit(lambda kernel, lane, budget: kernel.advance(lane, kernel.init(lane), budget))
+    finish = jax.jit(lambda kernel, lane: kernel.finish(lane))
     with settings.own():
-        traced = advance.trace(kernel := kernel.unplanned(), lane, np.int32(0))
+        traced = finish.trace(kernel := kernel.unplanned(), lane)
         lowered = traced.lower().as_text()  # which may leave large constants out
     if re.search(r"custom_call @\w*callback", lowered):
         return None

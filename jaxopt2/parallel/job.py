@@ -27,6 +27,7 @@ class Job:
 
     init: Program
     advance: Program
+    conclude: Program | None = None
     state: PyTree  # shapes and dtypes
 
     def __init__(self, kernel: Kernel, lanes: PyTree, plan: Plan, work: int, condense: Condense):
@@ -42,6 +43,7 @@ class Job:
         self.shelf = Shelf(jax.tree.leaves(to_host(self.kept)), self.count)
         self.pieces = [Piece(0, self.count, work, [])]
         self.pause_wanted = self.paused = False  # processes agree before any is `paused`
+        self.conclusion_wanted = False
         self.done, self.lock = 0, threading.Lock()
 
     def _compile(self, plan: Plan) -> None:
@@ -49,7 +51,7 @@ class Job:
         self.waves = self.devices.replicate(Waves(self.kernel, plan.devices, plan.tile))
         split, options = self.devices.sharding(split=True), plan.compiler_options
         like = lambda a: jax.ShapeDtypeStruct((plan.wave, *a.shape[1:]), a.dtype, sharding=split)
-        wave = jax.tree.map(like, self.lanes)
+        self.wave = wave = jax.tree.map(like, self.lanes)
         self.init = compiled(Waves.init, self.waves, wave, options=options)
         self.state = self.init.output
         self.advance = compiled(
@@ -76,6 +78,11 @@ class Job:
 
     def work_until(self, pause: Callable[[], bool], report: Callable[[float], None]) -> None:
         """Advance `pieces` until the end or a `pause`, and `report` the part that is done."""
+        if self.conclusion_wanted and self.conclude is None:
+            options = self.plan.compiler_options
+            self.conclude = compiled(
+                Waves.conclude, self.waves, self.wave, self.state, options=options, donate=2
+            )
         waiting = collections.deque(part for p in self.pieces if p.left for part in p.cut(self.plan.wave))
         self.done = sum((p.stop - p.first) * (self.work - p.left) for p in self.pieces)
         self.pause_wanted = self.paused = False
@@ -119,6 +126,11 @@ class Job:
                 pacer.observe(budget, time.perf_counter() - began)
             with self.lock:
                 self.done, self.paused = self.done + size * (before - left), self.paused or not going
+        if not left and np.any(to_host(self.kernel.unconcluded(state))):
+            if self.conclude is None:  # only the calling thread can compile it
+                left, self.conclusion_wanted, self.paused = 1, True, True
+            else:
+                state = self.conclude(self.waves, lanes, state)
         value = jax.tree.map(lambda a: a[:size], to_host(state if left else self.kernel.results(state)))
         return piece._replace(
             left=left, arrays=jax.tree.leaves(value if left else self.condense(piece.first, value))

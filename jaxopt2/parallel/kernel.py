@@ -29,13 +29,20 @@ class Kernel(Node):
         """
         raise NotImplementedError
 
+    def unconcluded(self, state: PyTree) -> Array | None:
+        """The lanes of a final state that need `conclude`. That is rare, so it is compiled only then."""
+        return None
+
+    def conclude(self, lanes: PyTree, state: PyTree) -> PyTree:
+        return state
+
     def results(self, state: PyTree) -> PyTree:
         """The leaves of the final state that are worth keeping."""
         return state
 
     def finish(self, lanes: PyTree) -> PyTree:
         """The final state, in one traceable piece."""
-        return self.advance(lanes, self.init(lanes), jnp.int32(2**31 - 1))[0]
+        return self.conclude(lanes, self.advance(lanes, self.init(lanes), jnp.int32(2**31 - 1))[0])
 
     def complete(self, lanes: PyTree) -> PyTree:
         """The results, in one piece that can be traced and differentiated."""

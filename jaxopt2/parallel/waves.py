@@ -29,6 +29,9 @@ class Waves(Node):
 
         return self._spread(advance, (self.kernel, budget), lanes, state)
 
+    def conclude(self, lanes: PyTree, state: PyTree) -> PyTree:
+        return self._spread(lambda kernel, *parts: kernel.conclude(*parts), self.kernel, lanes, state)
+
     @Jitted
     def complete(self, lanes: PyTree) -> PyTree:
         """The results of any number of lanes, in one traceable piece."""
