@@ -228,6 +228,96 @@ def test_a_table_inside_a_jit_is_part_of_the_program(tmp_path, monkeypatch):
         run(2.0)
 
 
+@pytest.fixture
+def upgrade(monkeypatch):
+    return lambda: monkeypatch.setattr(identity, "versions", lambda: {"jax": "the next"})
+
+
+def test_one_changed_entry_of_a_closed_over_table_is_another_job(tmp_path, upgrade):
+    def run():
+        problem = jo.FiniteSum(lambda x, i: (x - jnp.asarray(table)[i]) ** 2, np.arange(1000))
+        return jo.simulate(problem, jo.sgd(0.5), 0.0, steps=1, runs=5000, checkpoint=tmp_path)
+
+    table = np.arange(1000.0)
+    run()
+    table[3] = 4
+    upgrade()
+    with pytest.raises(ValueError, match="another job, which differs in problem"):
+        run()
+
+
+def test_one_solve_of_a_changed_callback_is_not_missed(tmp_path):
+    fetch = lambda i: jax.pure_callback(lambda i: table[i], jnp.float32(0), i, vmap_method="expand_dims")
+    run = lambda: (
+        jo.minimize_many(lambda x, i: (x - fetch(i)) ** 2, [0.0], each=np.arange(100), checkpoint=tmp_path).x
+    )
+    table = np.arange(100, dtype="float32")
+    assert_identical(run(), run())
+    table[3] = 50
+    with pytest.warns(UserWarning, match="done again"):
+        assert_close(run(), table)
+
+
+def test_solves_by_another_method_are_not_taken_up(tmp_path, upgrade):
+    run = lambda rate, **options: (
+        jo.minimize_many(lambda x: (x - 0.5) ** 2, [1.0, 2.0], optax.sgd(rate), tol=1e-6, **options).steps
+    )
+    run(0.4, checkpoint=tmp_path)
+    upgrade()
+    with pytest.warns(UserWarning, match="done again"):
+        assert_identical(run(0.05, checkpoint=tmp_path), run(0.05))
+
+
+def test_every_setting_of_a_summarised_sweep_is_replayed(tmp_path, upgrade):
+    def run(cap):
+        make = lambda rate: optax.sgd(jnp.minimum(rate, cap))
+        options = dict(
+            steps=20, runs=8, x_star=[1, 1], keep_final=False, keep_samples=False, checkpoint=tmp_path
+        )
+        return jo.sweep(tiny(), make, {"rate": [0.01, 0.02, 0.1]}, [0, 0], **options)["error"].mean
+
+    first = run(1.0)
+    upgrade()
+    with pytest.raises(ValueError, match="another job"):
+        run(0.05)
+    assert_identical(run(1.0), first)
+
+
+def test_inputs_that_another_version_rounds_differently_are_the_same_job(tmp_path, upgrade, lanes_run):
+    def run(rounding):
+        problem, fit = jo.problems.least_squares(TINY_X * rounding, TINY_Y), np.array([0.8, 0.9]) * rounding
+        return jo.simulate(
+            problem, jo.sgd(0.1), fit / 2, steps=9, runs=3, x_star=fit, checkpoint=tmp_path
+        ).final
+
+    first = run(1.0)
+    upgrade()
+    assert_identical(run(1 + 3e-7), first)
+    assert lanes_run == [3, 0]
+
+
+def test_a_printing_loss_needs_no_replay_and_a_damaged_lock_stops_nothing(tmp_path, monkeypatch):
+    problem = jo.FiniteSum(lambda x, row: jax.debug.callback(lambda _: None, x) or (x - row) ** 2, [1.0])
+    run = lambda: jo.simulate(problem, jo.sgd(0.1), 0.0, steps=3, runs=2, checkpoint=tmp_path).final
+    first = run()
+    monkeypatch.setattr(recovery, "audit", None)
+    (tmp_path / "jaxopt2.lock").write_text("rubbish" * 99)
+    with pytest.warns(UserWarning, match="cannot be locked"):
+        assert_identical(run(), first)
+
+
+def test_format_1_refuses_another_rate_of_our_own_optimiser(tmp_path):
+    options = dict(steps=300, runs=9, x_star=[1, 1], keep_final=False, keep_samples=False)
+    with pytest.raises(ValueError, match="another job"):
+        jo.simulate(
+            tiny(),
+            jo.nesterov(0.02, 0.5),
+            [0, 0],
+            checkpoint=unpacked("format-1-summarised", tmp_path),
+            **options,
+        )
+
+
 def call(directory, power=2, scale=1.0, optimizer=None, x0=0.0, **options):
     problem = jo.FiniteSum(lambda x, row: (x - row) ** power, [scale, 2.0])
     options = dict(steps=5, runs=3, checkpoint=directory) | options
@@ -266,6 +356,7 @@ def test_bad_checkpoints_are_named(tmp_path, monkeypatch):
         True,
         "",
         "gs://bucket/runs",
+        "zip::s3://b/x",
         Path("s3://bucket"),
     ):
         with pytest.raises((TypeError, ValueError), match="checkpoint"):

@@ -121,8 +121,11 @@ def test_ids_are_kept_apart_and_prices_are_rounded():
     ids, prices = 2**24 + np.arange(6), np.array([1e6, 3e9, 3e9 + 1, 9e9]).astype(int)
     np.testing.assert_array_equal(jo.FiniteSum(spread, {"id": ids}).data["id"], ids)
     for merged in (np.c_[np.ones(6), ids], jnp.c_[np.ones(6, int), ids]):
-        with pytest.raises(ValueError, match=r"X \(column 1\) has whole numbers that float32 would merge"):
+        with pytest.raises(ValueError, match=r"X \(column 1\) has values that float32 would merge"):
             jo.problems.least_squares(merged, np.ones(6))
+    for column in (2.0**24 + np.arange(10**5), 1.7e9 + 0.5 + np.arange(100)):
+        with pytest.raises(ValueError, match="data has values that float32 would merge"):
+            jo.FiniteSum(spread, column)
     assert_allclose(jo.problems.least_squares(prices[:, None], prices).data[1], prices)
 
 

@@ -208,6 +208,10 @@ def test_fisher_errors_of_a_users_likelihood():
             ),
             "penalty",
         ),
+        (
+            lambda *data: jo.FiniteSum(lambda b, row: bernoulli(b, row) + 1e-3 * (b[0] - 1) ** 2, data),
+            "penalty",
+        ),
         (lambda *data: jo.FiniteSum(lambda b, row: 2 * bernoulli(b, row), data), "log-likelihood"),
         (
             lambda *data: jo.FiniteSum(lambda b, row: jnp.log(jnp.cosh((row[0] @ b - row[1]) / 9)), data),
@@ -267,6 +271,34 @@ def test_the_bootstrap_flags_resamples_that_cannot_identify_a_coefficient(
     missed = [np.random.default_rng([0, 0, r]).integers(30, size=30).min() >= 2 for r in range(500)]
     assert np.mean(missed) == pytest.approx((28 / 30) ** 30, abs=0.04)
     np.testing.assert_array_equal(failed, missed)
+
+
+def test_an_outlier_does_not_excuse_a_missing_dispersion():
+    X, y = map(np.asarray, load("engel"))
+    fit = sm.GLM(y, X, sm.families.Gamma(sm.families.links.Log())).fit()
+    gamma = jo.FiniteSum(lambda b, row: row[0] @ b + row[1] * jnp.exp(-row[0] @ b), (X, y))
+    with pytest.raises(ValueError, match="log-likelihood"):
+        inference.standard_errors(gamma, fit.params, "fisher")
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@jax.enable_x64(False)
+def test_the_bootstrap_flags_separated_resamples_of_a_users_loss(sign):
+    data = sm.datasets.anes96.load_pandas().data
+    X, y = sm.add_constant(data[["age"]]).assign(rare=data.educ == 1), data.vote
+    probit = jo.FiniteSum(
+        lambda b, row: -sign * jax.scipy.special.log_ndtr((2 * row[1] - 1) * (row[0] @ b)), (X, y)
+    )
+    with pytest.warns(UserWarning, match="fits failed"):
+        fits = inference.bootstrap(
+            probit, sm.Probit(y, X.astype(float)).fit(disp=0).params, 200, maximizing=sign < 0
+        )
+    events = np.flatnonzero(X.rare & (y == 1))
+    missed = [
+        not np.isin(events, np.random.default_rng([0, 0, r]).integers(len(y), size=len(y))).any()
+        for r in range(200)
+    ]
+    np.testing.assert_array_equal(fits.failed, missed)
 
 
 def test_a_penalty_or_an_outlier_is_no_loss_of_identification():

@@ -135,6 +135,25 @@ def test_what_cannot_be_run_is_named():
 
 
 @pytest.mark.parametrize(
+    ("optimizer", "message"),
+    [
+        (optax.chain(jo.nesterov(0.1, 0.9), jo.averaged(optax.identity())), "two links"),
+        (optax.masked(optax.flatten(jo.nesterov(0.1, 0.9)), {"a": True, "b": False}), "flatten"),
+    ],
+)
+def test_a_point_that_cannot_be_known_is_refused(optimizer, message):
+    problem = jo.FiniteSum(lambda p, row: (p["a"] + p["b"] - row) ** 2, [1.0])
+    with pytest.raises(ValueError, match=f"optimizer .*{message}"):
+        jo.simulate(problem, optimizer, {"a": 0.0, "b": 0.0}, steps=1, runs=1)
+
+
+def test_lookaheads_pair_is_not_a_start():
+    problem, pair = jo.FiniteSum(lambda p, row: (p.fast - row) ** 2, [1.0]), optax.LookaheadParams(0.0, 0.0)
+    with pytest.raises(ValueError, match="x0 must be the plain"):
+        jo.simulate(problem, optax.lookahead(sgd, 2, 0.5), pair, steps=1, runs=1)
+
+
+@pytest.mark.parametrize(
     "method",
     [
         optax.lookahead(optax.sgd(0.1), 5, 0.5),

@@ -64,6 +64,20 @@ def test_a_changed_reverse_rule_is_never_missed(use):
     assert_allclose([USES[use](with_slope(k, "vjp")) for k in (2.0, 3.0)], [2, 3], rtol=1e-5)
 
 
+@pytest.mark.parametrize("unused", [0, 4])
+def test_a_rule_that_asks_which_arguments_move(unused):
+    def loss_with(k):
+        def rule(x, dx):
+            is_alone = isinstance(dx[1], jax.custom_derivatives.SymbolicZero)
+            return x[0] * x[1], k * x[1] * dx[0] if is_alone else x[0] * dx[1]
+
+        f = jax.custom_jvp(lambda a, b, *_: a * b)
+        f.defjvp(rule, symbolic_zeros=True)
+        return lambda x, row: f(x, row, *[row] * unused)
+
+    assert [one_step(loss_with(k)).final[0] for k in (2.0, 3.0)] == [-2, -3]
+
+
 def test_a_rule_that_changed_after_its_call_does_not_serve_another():
     def scaled(box):
         f = jax.custom_vjp(lambda a: 1.0 * a)
@@ -78,7 +92,7 @@ def test_a_rule_that_changed_after_its_call_does_not_serve_another():
 def test_unchanged_rules_do_not_recompile(compilations):
     fun = lambda a: jnp.sum(jax.nn.relu(a) + jax.nn.softplus(a) + integral_of(with_slope(2.0))(a))
     slope = jax.grad(solved(fun))
-    calls = lambda a: (slope(a), one_step(lambda x, row: fun(x * row), optax.adam(0.1), a))
+    calls = lambda a: (slope(a), one_step(lambda x, row: fun(x * row), jo.averaged(optax.adam(0.1)), a))
     calls(1.0)
     compilations.clear()
     calls(2.0)

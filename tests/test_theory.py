@@ -159,9 +159,8 @@ def test_the_control_variate_agrees_with_plain_runs_and_cuts_the_variance():
     ]
     assert np.all(abs(reduced.mean - plain.mean) <= 4 * plain.stderr + 1e-12)
     assert (plain.stderr[-1] / reduced.stderr[-1]) ** 2 > 100
-    exact = theory.expected_error(
-        tiny(), [0.7, 1.0], [0, 0], 0.05, steps=30, runs=5
-    )  # x_star need not be exact
+    # x_star need not be exact.
+    exact = theory.expected_error(tiny(), [0.7, 1.0], [0, 0], 0.05, steps=30, runs=5)
     np.testing.assert_allclose(
         exact.mean, theory.predict(tiny(), [0.7, 1.0], [0, 0], 0.05, exact.steps).error
     )

@@ -52,9 +52,7 @@ def main(words):
         row(*key, pairs[0], " / ".join(dict.fromkeys(peers)), *pairs[1:])
     ratios = [result[2] for pair in results.values() for result in pair if "*" not in result[1]]
     counts = f"{sum(r >= 2 for r in ratios)} at 2x or more, {sum(r < 1 for r in ratios)} below 1x"
-    print(
-        f"\n{len(ratios)} races without a star: median {statistics.median(ratios):.2f}x, {counts}"
-    )
+    print(f"\n{len(ratios)} races without a star: median {statistics.median(ratios):.2f}x, {counts}")
     print(f"Importing jaxopt2 after jax and optax: {import_seconds():.3f} s")
 
 

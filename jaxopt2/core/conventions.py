@@ -50,15 +50,27 @@ def iterate(state: PyTree, params: PyTree) -> PyTree:
     >>> float(x), float(jo.iterate(state, x))
     (1.0, 1.5)
     """
+    point = given = params
     for part in reporters(state):
-        if isinstance(part, optax.LookaheadState):
-            params = getattr(params, "slow", params)
-        elif isinstance(part, contrib.ScheduleFreeState):
-            evaluated = lambda y, z, part=part: contrib.schedule_free_eval_params(part._replace(z=z), y)
-            params = map_tracked(evaluated, params, part.z)
-        else:
-            params = part.iterate(params)
-    return params
+        before, point = point, _reported(part, point)
+        if isinstance(part, optax.LookaheadState):  # whose pair of weights has become one
+            given = point
+        elif any(a is not b is not c for a, b, c in zip(*map(jax.tree.leaves, (given, before, point)))):
+            raise ValueError(
+                "two links of the optimiser report a point for the same parameters: "
+                "wrap one around the other, as in jo.averaged(optax.chain(...))"
+            )
+    return point
+
+
+def _reported(part: Any, params: PyTree) -> PyTree:
+    if isinstance(part, optax.LookaheadState):
+        return getattr(params, "slow", params)
+    if isinstance(part, contrib.ScheduleFreeState):
+        return map_tracked(
+            lambda y, z: contrib.schedule_free_eval_params(part._replace(z=z), y), params, part.z
+        )
+    return part.iterate(params)
 
 
 def map_tracked(function: Any, params: PyTree, *held: PyTree) -> PyTree:
@@ -67,7 +79,10 @@ def map_tracked(function: Any, params: PyTree, *held: PyTree) -> PyTree:
     `optax.masked` hides some from a state, and `optax.flatten` shows it all as one vector.
     """
     if hasattr(held[0], "shape") and getattr(params, "shape", None) != held[0].shape:
-        layout = Layout.of(params)
+        if (layout := Layout.of(params)).size != held[0].size:
+            raise ValueError(
+                "the point to report is unknown if optax.flatten holds only some of the parameters"
+            )
         return layout.unravel(function(layout.ravel(params), *held))
 
     def apply(x: Array, first: Any, *rest: Array) -> Array:
@@ -92,6 +107,8 @@ def takes_row_gradients(state: PyTree) -> bool:
 
 
 def init(optimizer: Any, params: PyTree) -> PyTree:
+    if isinstance(params, optax.LookaheadParams):
+        raise ValueError("x0 must be the plain parameters, of which lookahead's two sets are made for you")
     with _without_lookaheads_warning():
         state = optimizer.init(params)
     return SlowWeights(state, params) if parts(state, optax.LookaheadState) else state

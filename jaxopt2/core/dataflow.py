@@ -13,21 +13,18 @@ class Flow:
     def __init__(self, jaxpr: Any, inputs: list[Sources] | None = None):
         inputs = [Sources([i]) for i in range(len(jaxpr.invars))] if inputs is None else inputs
         self.jaxpr = jaxpr
-        self.known = dict(
-            zip(reversed(jaxpr.invars), reversed(inputs))
-        )  # a branch or body takes the last operands
+        # A branch or body takes the last operands.
+        self.known = dict(zip(reversed(jaxpr.invars), reversed(inputs)))
         self.draws: list[Sources] = []  # of the key of each random draw
         for eqn in jaxpr.eqns:
             operands = list(map(self.sources, eqn.invars))
             parts = [Flow(part, operands) for part in core.jaxprs_in_params(eqn.params)]
-            self.draws += operands[: eqn.primitive.name in DRAWS] + [
-                draw for part in parts for draw in part.draws
-            ]
+            self.draws += operands[:1] if eqn.primitive.name in DRAWS else []
+            self.draws += [draw for part in parts for draw in part.draws]
             parts = [part for part in parts if len(part.jaxpr.outvars) == len(eqn.outvars)]
             for i, var in enumerate(eqn.outvars):
-                self.known[var] = Sources().union(
-                    *([p.sources(p.jaxpr.outvars[i]) for p in parts] or operands)
-                )
+                inner = [part.sources(part.jaxpr.outvars[i]) for part in parts]
+                self.known[var] = Sources().union(*(inner or operands))
 
     def sources(self, atom: Any) -> Sources:
         return Sources() if isinstance(atom, core.Literal) else self.known.get(atom, Sources())

@@ -1,6 +1,7 @@
 """Keys that are equal when two jaxprs compute the same thing, and have the same derivatives."""
 
 import hashlib
+import itertools
 import math
 import weakref
 from collections.abc import Hashable
@@ -16,7 +17,7 @@ from jaxopt2.core.tree import is_key
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 OPEN_ENDED = ("while", "callback", "ffi")
 JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
-HIGHEST_ORDER = 3
+HIGHEST_ORDER = MOST_ARGUMENTS = 3
 
 
 class Fingerprint(NamedTuple):
@@ -89,28 +90,40 @@ def rules_key(found: Fingerprint, any_order: bool, path: tuple[Hashable, ...] = 
         if not isinstance(rule, core.JaxprEqn):
             return rule
         try:
-            program = with_constants(_derivative(rule))
+            programs = [with_constants(_derivative(rule, moving)) for moving in _movable(rule)]
         except Exception:  # it may still serve for fewer of its arguments, or never be called
             return object()
-        if program.key in path:
-            return path.index(program.key)
+        if (key := tuple(program.key for program in programs)) in path:
+            return path.index(key)
         if len(path) < HIGHEST_ORDER:
-            return program.key, rules_key(program, any_order, (*path, program.key))
-        return object() if any_order else program.key
+            return key, *(rules_key(program, any_order, (*path, key)) for program in programs)
+        return object() if any_order else key
 
     return tuple(map(expanded, found.rules))
 
 
-def _derivative(eqn: Any) -> Any:
-    """The jaxpr of a custom rule, for all its floating-point arguments at once."""
-    is_float = lambda var: jnp.issubdtype(var.aval.dtype, jnp.inexact)
-    moving = [i for i, var in enumerate(eqn.invars) if i >= eqn.params["num_consts"] and is_float(var)]
+def _is_float(var: Any) -> bool:
+    return jnp.issubdtype(var.aval.dtype, jnp.inexact)
+
+
+def _movable(eqn: Any) -> list[tuple[int, ...]]:
+    """The sets of differentiated arguments that a rule can tell apart."""
+    floats = tuple(i for i, var in enumerate(eqn.invars) if i >= eqn.params["num_consts"] and _is_float(var))
+    if not eqn.params["symbolic_zeros"]:
+        return [floats]
+    if len(floats) > MOST_ARGUMENTS:
+        raise OverflowError("too many to trace")
+    return [subset for size in range(len(floats)) for subset in itertools.combinations(floats, size + 1)]
+
+
+def _derivative(eqn: Any, moving: tuple[int, ...]) -> Any:
+    """The jaxpr of a custom rule, for these arguments."""
 
     def derivative(inputs: list[Any], tangents: list[Any], cotangents: list[Any]) -> Any:
         def call(values: list[Any]) -> list[Any]:
             given = (dict(enumerate(inputs)) | dict(zip(moving, values))).values()
             outputs = eqn.primitive.bind(*given, **eqn.primitive.get_bind_params(eqn.params))
-            return [output for output, var in zip(outputs, eqn.outvars) if is_float(var)]
+            return [output for output, var in zip(outputs, eqn.outvars) if _is_float(var)]
 
         point = [inputs[i] for i in moving]
         if eqn.primitive.name == "custom_jvp_call":
@@ -118,7 +131,7 @@ def _derivative(eqn: Any) -> Any:
         outputs, pull_back = jax.vjp(call, point)
         return outputs, pull_back(cotangents)
 
-    inputs, outputs = [var.aval for var in eqn.invars], [var.aval for var in eqn.outvars if is_float(var)]
+    inputs, outputs = [var.aval for var in eqn.invars], [var.aval for var in eqn.outvars if _is_float(var)]
     return jax.make_jaxpr(derivative)(inputs, [inputs[i] for i in moving], outputs)
 
 

@@ -1,5 +1,6 @@
 """Any optimiser, made safe to key compiled code on."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -48,10 +49,8 @@ def _naming(name: str, state: PyTree) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, AttributeError, IndexError) as error:
-        kinds: list[str] = []
-        jax.tree.leaves(state, is_leaf=lambda node: bool(kinds.append(type(node).__name__)))  # type: ignore[func-returns-value]
-        names = dict.fromkeys(kind.removesuffix("State") for kind in kinds if kind.endswith("State"))
-        label = ", ".join(kind for kind in names if kind not in ("", "Empty"))
+        kinds = re.findall(r"\[(?!Empty)(\w+)State\]", str(jax.tree.structure(state)))
+        label = ", ".join(dict.fromkeys(kinds))
         cause = str(error).partition("\n")[0]
         exception = TypeError if isinstance(error, TypeError) else ValueError
         raise exception(f"{name}{f' ({label})' if label else ''} cannot be run here: {cause}") from error

@@ -29,10 +29,10 @@ def to_numpy(name: str, value: Any, *, labels: bool) -> np.ndarray:
         )
     if not (is_table(value) and hasattr(value, "columns")):
         label = getattr(value, "name", None)
-        return _column(name if label in (None, "") else f"{name} (column {label!r})", value, labels)
+        return _column(name if label in (None, "") else f"{name} (column {label!r})", value)
     names = getattr(value, "column_names", value.columns)  # as pyarrow has them
     pairs = value.items() if hasattr(value, "items") else [(label, value[label]) for label in names]
-    columns = [(title := f"{name} (column {label!r})", _column(title, c, labels)) for label, c in pairs]
+    columns = [(title := f"{name} (column {label!r})", _column(title, c)) for label, c in pairs]
     if not columns:
         raise ValueError(f"{name} is empty")
     is_mixed = len({column.dtype.kind.replace("u", "i") for _, column in columns}) > 1
@@ -41,21 +41,14 @@ def to_numpy(name: str, value: Any, *, labels: bool) -> np.ndarray:
     return np.column_stack([column.astype(float) if is_mixed else column for _, column in columns])
 
 
-def _column(name: str, value: Any, labels: bool) -> np.ndarray:
-    if (
-        str(getattr(value, "dtype", getattr(value, "type", "")))
-        .lower()
-        .startswith(("categor", "enum", "dictionary"))
-    ):
+def _column(name: str, value: Any) -> np.ndarray:
+    kind = str(getattr(value, "dtype", getattr(value, "type", ""))).lower()
+    if kind.startswith(("categor", "enum", "dictionary")):
         raise TypeError(
             f"{name} holds categories, not quantities: make dummy columns, or integer codes for labels"
         )
-    parts = (
-        value
-        if isinstance(value, list | tuple) and not isinstance(value[0] if value else 0, NUMBERS)
-        else [value]
-    )
-    if any(map(np.ma.is_masked, parts)):
+    is_nested = isinstance(value, list | tuple) and value and not isinstance(value[0], NUMBERS)
+    if any(map(np.ma.is_masked, value if is_nested else [value])):
         raise ValueError(
             f"{name} has masked entries: drop their rows or fill them, since JAX would ignore the mask"
         )
@@ -91,7 +84,7 @@ def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
 
 
 def require_fit(name: str, array: np.ndarray, *, as_float: bool, labels: bool) -> None:
-    """Refuse whole numbers that JAX's 32 bits would wrap around, or merge.
+    """Refuse large numbers that JAX's 32 bits would wrap around, or merge.
 
     Merging is mere rounding for a quantity such as a price, if it is small beside the column's spread.
     """
@@ -107,17 +100,20 @@ def require_fit(name: str, array: np.ndarray, *, as_float: bool, labels: bool) -
         return
     columns = array.reshape(len(array) if array.ndim else 1, -1).T
     for i in np.flatnonzero(np.abs(columns.astype(float)).max(axis=1) > 2**24):
-        if _merges(np.unique(columns[i]), dtype, labels and is_integer):
+        if _merges(np.unique(columns[i]), dtype, labels=labels):
             raise ValueError(
-                f"{name if array.ndim < 2 else f'{name} (column {i})'} has whole numbers that {dtype} would merge: "
+                f"{name if array.ndim < 2 else f'{name} (column {i})'} has values that {dtype} would merge: "
                 "number ids from 0, subtract an origin from a quantity, or enable x64"
             )
 
 
-def _merges(values: np.ndarray, dtype: Any, are_labels: bool) -> bool:
-    """Of sorted, distinct values."""
+def _merges(values: np.ndarray, dtype: Any, *, labels: bool) -> bool:
+    """Of sorted, distinct values. Floats are taken for ids only if they are whole, and many of them merge."""
     with np.errstate(over="ignore", invalid="ignore"):
         merged = np.diff(values)[np.diff(values.astype(dtype)) == 0]
-    if not merged.size or np.any(values != np.round(values)):
+    if not merged.size:
         return False
-    return are_labels or bool(merged.max() > SHARE_OF_SPREAD * (float(values[-1]) - float(values[0])))
+    are_ids = values.dtype.kind != "f" or (merged.size > len(values) / 100 and np.all(values % 1 == 0))
+    return bool(
+        (labels and are_ids) or merged.max() > SHARE_OF_SPREAD * (float(values[-1]) - float(values[0]))
+    )

@@ -151,9 +151,8 @@ class LineSearch(Stepper):
             stride = largest(jnp.where(d == 0, 0, eta * d / point.x))
             hidden = jnp.where(stride <= 30 * eps**0.5, eps**0.75 * jnp.abs(first_value - point.value), 0)
             judged = self.step_rule.observe(search, trial, noise + hidden, eps)
-            lost = (stride < objective.layout.eps / 4) & ~(
-                judged.step > search.step
-            )  # x cannot register the step
+            # x cannot register the step.
+            lost = (stride < objective.layout.eps / 4) & ~(judged.step > search.step)
             return judged._replace(verdict=jnp.where(lost, FAILED, judged.verdict))
 
         plain = self.step_rule.accepts(search, trial, noise, eps) & (

@@ -17,7 +17,7 @@ from jaxopt2.sampling.bits import U32, Words
 from jaxopt2.sampling.draws import Draws
 from jaxopt2.sampling.schemes import Independent, Scheme
 
-GROWTH, SUSPECT_GROWTH = 1e10, 1e7  # of the loss
+GROWTH, SUSPECT_GROWTH = 1e10, 1e2  # of the loss
 MOVED, FAR = 1e2, 1e4  # multiples of the start's norm, and of one more than that
 ROWS, LEAST_TURNS, MOST_TURNS = 4, 4, 256
 
@@ -47,20 +47,20 @@ class Trial(NamedTuple):
 def blown_up(
     problem: Problem, starts: PyTree, ends: PyTree, steps: Array, batch_size: int, suspect: Array
 ) -> Array:
-    """Which of the `suspect` runs have. This costs a small part of what their steps did."""
+    """Which of the `suspect` runs have. This costs at most about what their steps did."""
     problem, starts, ends = jax.lax.stop_gradient((problem, starts, ends))
     _, far = _travel(starts, ends)
     beyond = jax.tree.map(lambda start, end: 2 * end - start, starts, ends)
     losses = lambda turn: _losses(problem, Independent(), turn, steps, starts, ends, beyond)
-    affordable = jnp.clip(steps // (12 * ROWS) * float(batch_size), LEAST_TURNS, MOST_TURNS)
+    affordable = jnp.clip(steps // ROWS * float(batch_size), LEAST_TURNS, MOST_TURNS)
 
     def turn(trial: Trial) -> Trial:
         start, change, further = (sums := trial.sums + losses(trial.turns)).T
-        settling = (change <= 0) & (
-            further >= 3 * change
-        )  # on its way to a minimum, and not falling ever faster
-        grown = jnp.isfinite(start) & ~settling & ~(jnp.abs(change) / GROWTH <= start) & ((start > 0) | far)
-        enough = trial.turns + 1 >= jnp.where(start > 0, affordable, MOST_TURNS)
+        exceeds = lambda growth: ~(jnp.abs(change) / growth <= start)
+        settling = (change <= 0) & (further >= 3 * change)  # falling, and not ever faster
+        grown = jnp.isfinite(start) & ~settling & exceeds(GROWTH) & ((start > 0) | far)
+        is_plain = grown & exceeds(GROWTH**1.5) & (start > 0) & (trial.turns >= LEAST_TURNS)
+        enough = is_plain | (trial.turns + 1 >= jnp.where(start > 0, affordable, MOST_TURNS))
         return Trial(
             trial.turns + 1, sums, trial.in_doubt & ~enough, jnp.where(trial.in_doubt, grown, trial.blown_up)
         )
@@ -82,6 +82,5 @@ def _losses(problem: Problem, scheme: Scheme, turn: Array, steps: Array, *points
     batch = problem.batch(scheme, jax.tree.map(lambda a: a[0], problem.draw(scheme, draws)))
     losses = jax.vmap(jax.vmap(batch.losses))(jax.tree.map(lambda *a: jnp.stack(a, axis=1), *points))
     losses = losses.astype(tree.working_dtype(losses))
-    return jnp.where(np.arange(len(points))[:, None] == 0, jnp.abs(losses), losses - losses[:, :1]).sum(
-        axis=2
-    )
+    is_first = np.arange(len(points))[:, None] == 0
+    return jnp.where(is_first, jnp.abs(losses), losses - losses[:, :1]).sum(axis=2)

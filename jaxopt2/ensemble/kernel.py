@@ -15,7 +15,7 @@ from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.ensemble import divergence
 from jaxopt2.ensemble.metrics import Metrics
 from jaxopt2.ensemble.moments import Groups
-from jaxopt2.parallel.kernel import Kernel, varying_axes
+from jaxopt2.parallel.kernel import Kernel, spread_over, varying_axes
 from jaxopt2.problems.base import Problem, Ticket
 from jaxopt2.sampling.bits import U32, Words, as_key
 from jaxopt2.sampling.draws import Draws, Purpose, personalised, stream
@@ -227,18 +227,17 @@ class Simulation(Kernel):
     def for_replay(self, state: Tile | None) -> "Simulation":
         return self if state is None else self.replace(last=state.step[0], keep_final=True)
 
-    def witnesses(self, stored: Tile | Outcome, count: int) -> np.ndarray:
-        """Moments can only be checked against the whole of a group."""
-        is_pooled = stored.records and isinstance(stored.records[0], Groups)
-        return np.arange(stored.records[0].runs[0]) if is_pooled else super().witnesses(stored, count)
+    def witnesses(self, stored: Tile | Outcome, count: int) -> list[np.ndarray]:
+        """Moments can only be checked against the whole of a group, so that is done for one of each setting."""
+        if not (stored.records and isinstance(groups := stored.records[0], Groups)):
+            return super().witnesses(stored, count)
+        _, firsts = np.unique(groups.setting, return_index=True)
+        return [groups.runs[:i].sum() + np.arange(groups.runs[i]) for i in firsts[spread_over(len(firsts))]]
 
     def evidence(self, stored: Tile | Outcome, lanes: np.ndarray) -> dict[str, PyTree]:
         pick = lambda part: jax.tree.map(lambda a: np.asarray(a)[lanes], part)
-        found: dict[str, PyTree] = {
-            "records": [
-                r.mean_of_first(len(lanes)) if isinstance(r, Groups) else pick(r) for r in stored.records
-            ]
-        }
+        records = [r.mean_over(lanes) if isinstance(r, Groups) else pick(r) for r in stored.records]
+        found: dict[str, PyTree] = {"records": records}
         if stored.run is not None:
             found["params"] = tree.as_matrix(pick(stored.run._replace(optimizer=None)).params)
         return found if stored.point is None else found | {"point": tree.as_matrix(pick(stored.point))}

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt2 import parallel
-from jaxopt2.core import checks, conventions, sharding, tree
+from jaxopt2.core import checks, sharding, tree
 from jaxopt2.core.cache import Jitted
 from jaxopt2.core.frozen import Frozen
 from jaxopt2.core.tracing import is_tracing
@@ -21,6 +21,7 @@ from jaxopt2.ensemble.noise import keys_in_state
 from jaxopt2.ensemble.result import Continuation, Ensemble
 from jaxopt2.ensemble.resume import joined, resumed_runs, resumed_step
 from jaxopt2.ensemble.start import as_start
+from jaxopt2.parallel import format1
 from jaxopt2.problems.base import Batch, Problem, Ticket
 from jaxopt2.sampling.bits import U32, Words, as_words
 from jaxopt2.sampling.draws import Draws
@@ -58,7 +59,6 @@ def launch(problem: Problem, source: Any, settings: dict[str, Array], x0: PyTree
     count = checks.count("runs times the size of the grid", math.prod(shape))
 
     start, params = as_start(x0)
-    untraced: Any = problem
     problem = jax.tree.map(sharding.automatic, problem.traced(params))
     scheme = problem.scheme(given.sampling, given.batch_size)
     metrics = Metrics.of(given.metrics, given.x_star, params)
@@ -97,15 +97,13 @@ def launch(problem: Problem, source: Any, settings: dict[str, Array], x0: PyTree
             problem=problem, optimizer=method, record=recorded, metrics=metrics, resume=lanes.resumed
         )
         arguments["sampling"] = type(scheme).__name__, scheme
-        derived = dict.fromkeys(("optimizer", "resume"), parallel.LIBRARIES)
-        # Weights are divided by their mean, which jax rounds. So what was given is compared as well.
-        if getattr(problem, "weights", None) is not None:
-            derived["problem"], arguments["problem's data"] = ("jax",), (untraced.data, untraced.weights)
-        if isinstance(scheme, Importance):
-            derived["sampling"], arguments["sampling's weights"] = ("jax",), (scheme.keep, scheme.alias)
-        state = _state_like.eval_shape(method, setting, params)
-        amended = noisy or conventions.reporters(state) or conventions.takes_row_gradients(state)
-        return parallel.Identity(arguments, derived, bool(amended))
+        weighted = {
+            "problem": getattr(problem, "weights", None) is not None,
+            "sampling": isinstance(scheme, Importance),
+        }
+        rounded = ("x0", "metrics", *filter(weighted.get, weighted))
+        amended = bool(noisy) or format1.ran_wrongly(method, _state_like.eval_shape(method, setting, params))
+        return parallel.Identity(arguments, ("optimizer", "resume"), rounded, amended)
 
     condense = functools.partial(_condensed, len(recorded), None if given.keep_samples else given.runs)
     watching: dict[str, Any] = dict(label="simulate", progress=given.progress, checkpoint=given.checkpoint)

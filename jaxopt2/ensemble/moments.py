@@ -42,11 +42,11 @@ class Groups(NamedTuple):
             squares = np.add.reduceat(self.squares + weights * np.abs(self.mean - mean[group]) ** 2, starts)
         return Groups(settings, runs, mean, squares)
 
-    def mean_of_first(self, runs: int) -> Array:
-        """Of whole groups of one setting, as one row. It is held to the precision of float32, as samples may be."""
-        groups = np.searchsorted(np.cumsum(self.runs), runs) + 1
+    def mean_over(self, lanes: np.ndarray) -> Array:
+        """Of neighbours that make up whole groups of one setting: one row, in float32 as the samples may be."""
+        first, last = np.searchsorted(np.cumsum(self.runs), lanes[[0, -1]], "right")
         with np.errstate(over="ignore"):
-            return Groups(*(a[:groups] for a in self)).pooled().mean.real.astype(np.float32)
+            return Groups(*(a[first : last + 1] for a in self)).pooled().mean.real.astype(np.float32)
 
     def moments(self, runs: int) -> Moments:
         """Of all the `runs` of each setting."""

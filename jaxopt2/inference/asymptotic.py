@@ -24,7 +24,7 @@ def _inverse_hessian(local: Local) -> np.ndarray:
     flat = np.flatnonzero(np.diag(H) <= 0).tolist()
     raise ValueError(
         f"the Hessian at x_hat is singular or indefinite{f' in entries {flat}' if flat else ''}: "
-        "look for collinear columns, a level with only one outcome, or a failed fit"
+        "look for collinear columns, a level with only one outcome, a loss with kinks, or a failed fit"
     )
 
 

@@ -11,10 +11,9 @@ from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.problems.local import Local, widened
 
 SAMPLE_ROWS = 32
-SIGMAS, HARMLESS = (
-    3.5,
-    1.2,
-)  # a ratio of variances must be this far from 1 in standard errors, and as a factor
+OUTLIER_NOISE = 0.25  # the most that a few large gradients may excuse
+# A ratio of variances is refused if it is this far from 1, both in standard errors and as a factor.
+SIGMAS, HARMLESS = 3.5, 1.5
 
 
 def is_squared_residual(local: Local) -> bool:
@@ -48,7 +47,7 @@ def is_squared_residual(local: Local) -> bool:
 
 
 def has_penalty(local: Local) -> bool:
-    """Whether a term of the loss ignores the row, and grows from 0 alike in opposite directions, as a norm does."""
+    """Whether a term of the loss ignores the row, and is a quadratic in the parameters, or a norm of them."""
     row = jax.tree.map(lambda a: widened(np.asarray(a[:1]))[0], local.problem.data)
     with jax.enable_x64():
         with jax.disable_jit():  # to see the terms inside a `jit`
@@ -60,10 +59,15 @@ def has_penalty(local: Local) -> bool:
         terms = jax.jit(
             jax.vmap(lambda x: jax.core.eval_jaxpr(jaxpr, closed.consts, x, *jax.tree.leaves(row)))
         )
-        found = terms(np.outer([0, 1, -1], irregular(local.size, 0, float)))
-    return any(
-        not zero.any() and up.any() and np.array_equal(up, down) for zero, up, down in jax.device_get(found)
-    )
+        found = jax.device_get(terms(np.outer([0, 1, -1, 2, -2], irregular(local.size, 0, float))))
+
+    def is_penalty(term: Array) -> bool:
+        zero, up, down, far_up, far_down = term
+        bend, is_norm = up + down - 2 * zero, not zero.any() and np.array_equal(up, down)
+        is_quadratic = np.allclose(far_up + far_down - 2 * zero, 4 * bend, rtol=1e-7, atol=0)
+        return bool(np.any(abs(bend) > 1e-9 * abs(up)) and (is_norm or is_quadratic))
+
+    return any(is_penalty(term) for term in found if np.isfinite(term).all())
 
 
 def require_information_equality(local: Local, inverse: np.ndarray) -> None:
@@ -77,9 +81,8 @@ def require_information_equality(local: Local, inverse: np.ndarray) -> None:
     expected = leverage * np.clip(1 - leverage, 0, 1)  # the fit absorbs the rest
     with np.errstate(divide="ignore", invalid="ignore"):
         ratio = w @ seen / (w @ expected)
-        noise = (
-            max(w @ seen**2 / (w @ seen) ** 2 - 1 / w.sum(), 2 * w @ expected**2 / (w @ expected) ** 2) ** 0.5
-        )
+        observed = np.fmin(w @ seen**2 / (w @ seen) ** 2 - 1 / w.sum(), OUTLIER_NOISE**2)
+        noise = max(observed, 2 * w @ expected**2 / (w @ expected) ** 2) ** 0.5
         if not abs(np.log(ratio)) > max(SIGMAS * noise, np.log(HARMLESS)):
             return
     raise ValueError(

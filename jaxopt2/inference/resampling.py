@@ -1,5 +1,6 @@
 """The bootstrap."""
 
+import collections
 import functools
 import math
 import warnings
@@ -11,6 +12,7 @@ import numpy as np
 from jaxopt2.core import checks, settings, tree
 from jaxopt2.core.box import Box
 from jaxopt2.core.flat import Layout
+from jaxopt2.core.status import Status
 from jaxopt2.core.tree import PyTree
 from jaxopt2.inference.identification import Identification
 from jaxopt2.optimizers.newton import newton
@@ -77,7 +79,7 @@ def bootstrap(
         jax.tree.map(lambda a: a[None], local.params),
     )
     parts, checkpoint = [], options.pop("checkpoint", None)
-    identification = Identification(local)
+    identification = Identification(local, bool(options.get("maximizing")))
     for first in range(0, replicates, chunk):
         weights = np.array([resample(r) for r in range(first, first + chunk)], local.layout.dtype)
         part = None if checkpoint is None else Checkpoint.of(checkpoint).part(f"from-{first}")
@@ -86,11 +88,16 @@ def bootstrap(
         fits = jax.device_get(fits)
         x, grad = (tree.as_matrix(part) for part in (fits.x, fits.grad))
         lost = identification.is_lost(x, weights, _held(x, grad, local, options))
-        parts.append((fits.x, ~fits.success | lost))
-    samples, failed = jax.tree.map(lambda *part: np.concatenate(part)[:replicates], *parts)
-    if failed.any():
-        cause = "as when a resample misses a rare level or its events; stderr leaves them out, and so may be too small"
-        warnings.warn(f"{failed.sum()} of {replicates} bootstrap fits failed, {cause}", stacklevel=2)
+        parts.append((fits.x, fits.status, lost))
+    samples, status, lost = jax.tree.map(lambda *part: np.concatenate(part)[:replicates], *parts)
+    if (failed := lost | (status != Status.CONVERGED)).any():
+        unidentified = "with no unique minimum, as when a resample misses a rare level or its events"
+        causes = collections.Counter(Status(code).name if code else unidentified for code in status[failed])
+        warnings.warn(
+            f"{failed.sum()} of {replicates} bootstrap fits failed ({'; '.join(f'{n} {c}' for c, n in causes.items())})"
+            ". stderr leaves them out, and so may be too small",
+            stacklevel=3,
+        )
     spread = lambda a: (
         a[~failed].std(axis=0, ddof=1, dtype=float) if np.sum(~failed) > 1 else np.full(a.shape[1:], np.nan)
     )

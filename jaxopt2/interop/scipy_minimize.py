@@ -68,7 +68,7 @@ def _minimize(
     # For jac=True scipy wraps fun in a cache, which cannot be traced.
     value = (lambda *inputs: fun.fun(*inputs)[0]) if type(fun).__name__ == "MemoizeJac" else fun
     notify = None if callback is None else _adapted(callback)
-    budget = math.inf if maxfun in (None, math.inf) else checks.count("maxfun", maxfun, minimum=0)
+    budget = math.inf if maxfun in (None, math.inf) else checks.number("maxfun", maxfun, 0)
 
     def watch(fit: Result) -> bool:
         if notify is not None:

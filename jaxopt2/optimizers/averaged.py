@@ -52,7 +52,7 @@ class Averaged(Rule):
         joined = lambda x, mean, lost: jnp.where(is_first, x, lost + state.share * (x - mean - lost))
         lost = tree.cast_like(jax.tree.map(joined, point, state.mean, state.lost), state.lost)
         is_due = (state.updates % SETTLE_EVERY == 0) | is_first
-        mean, lost = loops.rarely(is_due, _settled, (state.mean, lost), is_first)
+        mean, lost = _settled_if(is_due, (state.mean, lost), is_first)
         grads = loops.after(lost, grads)
         updates, inner = self.inner.update(grads, state.inner, params, **extra)
         k = optax.safe_increment(state.updates)
@@ -63,6 +63,11 @@ class Averaged(Rule):
 def _settled(parts: tuple[PyTree, PyTree], is_first: Array) -> tuple[PyTree, PyTree]:
     mean, lost = parts
     return tree.two_sum(tree.select(is_first, tree.zeros_like(mean), mean), lost)
+
+
+@jax.jit  # so that its derivative rule is traced once
+def _settled_if(is_due: Array, parts: tuple[PyTree, PyTree], is_first: Array) -> tuple[PyTree, PyTree]:
+    return loops.rarely(is_due, _settled, parts, is_first)
 
 
 def averaged(optimizer: Optimizer, start: int = 0) -> Optimizer:

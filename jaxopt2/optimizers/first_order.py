@@ -123,10 +123,8 @@ class FirstOrder(Rule):
         if self.lookahead is None:
             return tree.cast_like(tree.scale(-rate, heading), grads), FirstOrderState(k, velocity, squares)
 
-        last, gamma = (
-            rate_at(self.lookahead, t),
-            rate_at(self.lookahead, k),
-        )  # undo one look-ahead, make the next
+        # Undo one look-ahead, make the next.
+        last, gamma = (rate_at(self.lookahead, t), rate_at(self.lookahead, k))
         if self.is_nesterov:  # the same without the old velocity, which can then be overwritten
             step = jax.tree.map(lambda new, g: gamma * new + g, heading, wide)
         else:

@@ -91,9 +91,8 @@ def bounded_step(model: Model, grad: Array, room: Box) -> Array:
     )
     pp, _, tt = model.gram(projected, truncated)
     step = jnp.where(dot(grad, projected) + pp / 2 <= dot(grad, truncated) + tt / 2, projected, truncated)
-    return jnp.where(
-        jnp.isfinite(jnp.sum(best)), step, 0
-    )  # no step, and so a restart, if B has become singular
+    # No step, and so a restart, if B has become singular.
+    return jnp.where(jnp.isfinite(jnp.sum(best)), step, 0)
 
 
 def _proposal(model: Model, units: Array, point: Point, box: Box | None) -> Proposal:

@@ -1,7 +1,7 @@
 """The layer that knows the hardware: it runs one pure kernel over tiles, threads and devices, or inline."""
 
 from jaxopt2.parallel.devices import Devices, on_its_own_mesh
-from jaxopt2.parallel.identity import LIBRARIES, Identity
+from jaxopt2.parallel.identity import Identity
 from jaxopt2.parallel.kernel import Kernel
 from jaxopt2.parallel.machine import Plan, plan, plan_uneven, require_memory, single_options
 from jaxopt2.parallel.programs import compiled
@@ -12,7 +12,6 @@ from jaxopt2.parallel.store import Checkpoint
 
 __all__ = [
     "FIRST_CALL_WORK",
-    "LIBRARIES",
     "Checkpoint",
     "Devices",
     "Identity",

@@ -22,11 +22,18 @@ class Finding(enum.IntEnum):
 
 
 def audit(job: Job, piece: Piece) -> Finding:
-    """Another version or machine rounds differently. A second replay, on nudged inputs, shows what that can do."""
-    stored = job.unflatten(piece)
-    if stored is None:
+    if (stored := job.unflatten(piece)) is None:
         return Finding.DIFFERENT
-    index = job.kernel.witnesses(stored, piece.stop - piece.first)
+    groups = job.kernel.witnesses(stored, piece.stop - piece.first)
+    finding = min(_replayed(job, piece, stored, index) for index in groups)
+    lanes = jax.tree.map(lambda a: a[piece.first : piece.stop], job.lanes)
+    return (
+        Finding.UNSURE if finding == Finding.SAME and not job.kernel.is_consistent(lanes, stored) else finding
+    )
+
+
+def _replayed(job: Job, piece: Piece, stored: PyTree, index: np.ndarray) -> Finding:
+    """Another version or machine rounds differently. A second replay, on nudged inputs, shows what that can do."""
     theirs = job.kernel.evidence(stored, index)
     if not jax.tree.leaves(theirs):
         return Finding.UNSURE
@@ -56,12 +63,15 @@ def _nudged(leaf: PyTree) -> PyTree:
 
 def _finding(stored: dict[str, PyTree], ours: dict[str, PyTree], nudged: dict[str, PyTree]) -> Finding:
     """A chaotic job agrees with anything to within its noise, so that counts only if the "params" are steady."""
+    stored, ours, nudged = dict(stored), dict(ours), dict(nudged)
+    old, new, _ = (1 + evidence.pop("counts", 0) for evidence in (stored, ours, nudged))
     compared = jax.tree.map(_Comparison.of, stored, ours, nudged)
     parts = lambda part: jax.tree.leaves(part, is_leaf=lambda node: isinstance(node, _Comparison))
     if any(part.is_apart for part in parts(compared)):
         return Finding.DIFFERENT
     is_steady = all(part.is_steady for part in parts(compared.get("params", compared)))
-    return Finding.SAME if is_steady and all(part.is_close for part in parts(compared)) else Finding.UNSURE
+    is_close = all(part.is_close for part in parts(compared)) and 1 / 3 < np.median(old / new) < 3
+    return Finding.SAME if is_steady and is_close else Finding.UNSURE
 
 
 class _Comparison(NamedTuple):

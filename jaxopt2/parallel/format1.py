@@ -7,9 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt2.core import extras
+from jaxopt2.core import conventions, extras
+from jaxopt2.core.frozen import Frozen
+from jaxopt2.core.tracing import Traced
 from jaxopt2.core.tree import PyTree
 from jaxopt2.parallel.pieces import Piece
+from jaxopt2.schedules import Power
 
 # Fields that our optimisers' states have gained since. Where they are 0, a state means what it did then.
 LATER_FIELDS = {
@@ -31,6 +34,12 @@ def read(path: Path, index: dict[str, Any]) -> list[Piece]:
     return [
         p._replace(arrays=[stored.get(f"{p.first}-{i}", a) for i, a in enumerate(p.arrays)]) for p in pieces
     ]
+
+
+def ran_wrongly(method: Frozen, state: PyTree) -> bool:
+    """Apart from its noise. Our own optimisers were right unless they were in a chain, or had a schedule."""
+    is_plain = not isinstance(method.update, Traced) and not conventions.parts(method, Power)
+    return conventions.takes_row_gradients(state) or (bool(conventions.reporters(state)) and not is_plain)
 
 
 def with_later_fields(piece: Piece, like: PyTree) -> Piece:

@@ -58,19 +58,27 @@ class Kernel(Node):
         """A kernel that ends as far along as a stored `state` is, or else where this one does."""
         raise NotImplementedError
 
-    def witnesses(self, stored: PyTree, count: int) -> np.ndarray:
-        """Which of `count` stored lanes to replay."""
-        return np.unique(np.linspace(0, count - 1, WITNESSES).round().astype(int))
+    def is_consistent(self, lanes: PyTree, stored: PyTree) -> bool:
+        """Any check that is cheap enough for every lane."""
+        return True
+
+    def witnesses(self, stored: PyTree, count: int) -> list[np.ndarray]:
+        """Which of `count` stored lanes to replay, and which together."""
+        return [spread_over(count)]
 
     def evidence(self, stored: PyTree, lanes: np.ndarray) -> dict[str, PyTree]:
         """Floating-point arrays that show what these lanes have computed, along a leading axis.
 
-        "params", if they are kept, are one matrix.
+        "params", if they are kept, are one matrix. Any "counts" need agree only roughly.
         """
         raise NotImplementedError
 
     def from_format_1(self, lanes: PyTree, results: PyTree) -> PyTree:
         return results
+
+
+def spread_over(count: int) -> np.ndarray:
+    return np.unique(np.linspace(0, count - 1, WITNESSES).round().astype(int))
 
 
 def varying_axes(function: object, lanes: PyTree) -> PyTree:

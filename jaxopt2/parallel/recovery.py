@@ -42,10 +42,8 @@ def recover(job: Job, store: Store, identity: Identity, description: dict[str, A
             stacklevel=2,
         )
     job.take_up(pieces)
-    if (
-        job.is_finished and store.is_writable and description["program"] is not None
-    ):  # to spare the next call this
-        store.save(description, job.pieces)
+    if job.is_finished and store.is_writable and description["program"] is not None:
+        store.save(description, job.pieces)  # which spares the next call the replay
 
 
 def _from_format_1(job: Job, piece: Piece) -> Piece:

@@ -48,7 +48,7 @@ class Checkpoint:
     def __post_init__(self) -> None:
         if not isinstance(self.directory, str | os.PathLike) or self.directory == "":
             raise TypeError(f"checkpoint must be the path of a directory, got {self.directory!r}")
-        if re.match(r"[a-zA-Z][\w+.-]+:/", str(self.directory)):  # `Path` keeps only one of a URL's slashes
+        if re.match(r"[\w+.:-]{2,}:/", str(self.directory)):  # `Path` keeps only one of a URL's slashes
             raise ValueError(
                 f"checkpoint must be a local or mounted directory, not a URL, got {self.directory}"
             )
@@ -81,19 +81,25 @@ class Store:
             raise ValueError(
                 f"checkpoint must be a directory, but {self.directory} cannot be one: {error}"
             ) from error
-        failure = ""
-        if self.is_writable and jax.process_index() == self.devices.members[0].process_index:
-            try:  # the standard library's only portable file lock, which a killed process gives up
-                self.lock = sqlite3.connect(self.directory / "jaxopt2.lock", timeout=0, isolation_level=None)
-                self.lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
-            except sqlite3.Error as error:
-                failure = f" ({error})"
-        if self.devices.least(not failure) == [0]:
+        self.is_writer = self.is_writable and jax.process_index() == self.devices.members[0].process_index
+        if self.devices.least(not self.is_writer or self._locked()) == [0]:
             self.__exit__()
             raise ValueError(
-                f"checkpoint {self.directory} is in use by another job{failure}: wait for it, or give a new directory"
+                f"checkpoint {self.directory} is in use by another job: wait for it, or give a new directory"
             )
         return self
+
+    def _locked(self) -> bool:
+        """False if another job has the lock. SQLite's is the standard library's only portable one."""
+        try:
+            self.lock = sqlite3.connect(self.directory / "jaxopt2.lock", timeout=0, isolation_level=None)
+            self.lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+        except sqlite3.Error as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+                return False
+            message = f"checkpoint {self.directory} cannot be locked ({error}), so start no second job there"
+            warnings.warn(message, stacklevel=2)
+        return True
 
     def __exit__(self, *_: object) -> None:
         if self.lock is not None:
@@ -115,7 +121,7 @@ class Store:
         """Atomically, and keeping the save before it."""
         if not self.is_writable:
             raise ValueError(f"checkpoint {self.directory} cannot be written to")
-        if self.lock is None:
+        if not self.is_writer:
             return
         began, serial = time.monotonic(), max(self._serials(r"(\.replaced)?"), default=0) + 1
         shutil.rmtree(partial := self.directory / "jaxopt2_saving.tmp", ignore_errors=True)
@@ -128,7 +134,7 @@ class Store:
 
     def set_aside(self) -> None:
         """Keep the saves so far for good, under names that are never read."""
-        for serial in self._serials() if self.lock is not None else ():
+        for serial in self._serials() if self.is_writer else ():
             if (self._path(serial) / INDEX).exists():
                 self._path(serial).rename(self._path(serial).with_suffix(".replaced"))
 
@@ -170,6 +176,9 @@ def _write(path: Path, description: dict[str, Any], pieces: list[Piece]) -> None
     index = {"format": FORMAT, **description, "pieces": listed}
     (path / INDEX).write_text(json.dumps(index), encoding="utf-8")
     np.savez(path / "arrays.npz", seal=_seal(index), **arrays)
+    for name in (INDEX, "arrays.npz"):  # on the disk before any earlier save is deleted
+        with open(path / name, "ab") as file:
+            os.fsync(file.fileno())
 
 
 def _seal(index: dict[str, Any]) -> str:

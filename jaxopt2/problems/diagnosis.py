@@ -44,9 +44,8 @@ def is_separated(problem: Regression, fits: np.ndarray, weights: Any = None) -> 
     if isinstance(problem.loss, SquaredLoss) or problem.loss.l2 is not None:
         return np.zeros(len(fits), bool)
     X, y, *offset = map(np.asarray, problem.data)
-    gain = (
-        2 * y - 1 if isinstance(problem.loss, LogisticLoss) else np.where(y == 0, -1, 0)
-    )  # the side that lowers it
+    # The side that lowers it.
+    gain = 2 * y - 1 if isinstance(problem.loss, LogisticLoss) else np.where(y == 0, -1, 0)
     weights = problem.weights if weights is None else weights
     used = np.broadcast_to(True if weights is None else np.asarray(weights) > 0, (len(fits), len(X)))
 
@@ -73,9 +72,8 @@ def _has_free_descent(gains: np.ndarray, fixed: np.ndarray) -> bool:
 
     free = directions[:, values <= 1e-14]
     slopes = gains @ free
-    slopes = np.where(
-        np.abs(slopes) > 1e-6 * (np.abs(gains) @ np.abs(free)), slopes, 0
-    )  # the rest is rounding
+    # The rest is rounding.
+    slopes = np.where(np.abs(slopes) > 1e-6 * (np.abs(gains) @ np.abs(free)), slopes, 0)
     slopes = np.unique(slopes / np.maximum(np.abs(slopes).max(axis=1, keepdims=True), 1e-300), axis=0)
     best = linprog(-slopes.sum(axis=0), -slopes, np.zeros(len(slopes)), bounds=(-1, 1))
     return bool(best.success and best.fun < -1e-6)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxopt2 import parallel
 from jaxopt2.core import loops, tree
+from jaxopt2.core.cache import Jitted
 from jaxopt2.core.node import static
 from jaxopt2.core.status import Status
 from jaxopt2.core.tree import Array, PyTree
@@ -98,12 +99,29 @@ class Solves(parallel.Kernel):
             is_running = result.status == Status.RUNNING
             x = np.where(is_running[:, None], solves.best.x.astype(x.dtype), x)
             value = np.where(is_running, self.task.cost.signed(solves.best.value), value)
+        # The 1 gives a scale, since a minimum of 0 is all rounding.
+        found = {"params": x[lanes], "value": np.column_stack([value, np.ones_like(value)])[lanes]}
+        if solves is not None:
+            return found
         aux = [np.asarray(a, np.result_type(a, np.float32))[lanes] for a in jax.tree.leaves(result.aux)]
-        value = np.column_stack([value, np.ones_like(value)])  # a scale, since a minimum of 0 is all rounding
-        return {
-            "params": x[lanes],
-            "value": value[lanes],
-        } | ({"aux": aux} if solves is None else {})
+        return found | {"aux": aux, "counts": np.asarray(result.steps)[lanes]}
+
+    def is_consistent(self, lanes: Lane, stored: tuple[Solve, Result] | Result) -> bool:
+        """Whether the function has the stored value at every stored point."""
+        result = stored if isinstance(stored, Result) else stored[1]
+        return not np.any(_is_off(self, lanes, result.x, result.value))
+
+
+@Jitted
+def _is_off(kernel: Solves, lanes: Lane, xs: PyTree, values: Array) -> Array:
+    def is_off(task: Task, x0: PyTree, x: PyTree, stored: Array) -> Array:
+        solver, x = task.solver(), task.layout.ravel(x)
+        eps, at = solver.objective.eps, lambda x: solver.stepper.evaluate(solver.objective, x).value
+        value, nearby, first = jax.lax.map(at, jnp.stack([x, x * (1 + eps**0.5), task.layout.ravel(x0)]))
+        rounding = jnp.nansum(jnp.abs(jnp.stack([eps**0.6 * value, eps**0.8 * first, nearby - value])))
+        return jnp.abs(task.cost.signed(stored) - value) > rounding
+
+    return kernel.over_lanes(is_off, lanes.each, lanes.x0, xs, values)
 
 
 def _together(

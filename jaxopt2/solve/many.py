@@ -11,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt2 import parallel
-from jaxopt2.core import arrays, checks, conventions, tree
+from jaxopt2.core import arrays, checks, tree
 from jaxopt2.core.cache import Jitted
 from jaxopt2.core.frozen import Frozen
 from jaxopt2.core.rule import Optimizer
 from jaxopt2.core.tracing import is_tracing
 from jaxopt2.core.tree import PyTree
 from jaxopt2.descent.loop import Solve
+from jaxopt2.parallel import format1
+from jaxopt2.parallel.host import to_host
 from jaxopt2.solve import safeguards, single
 from jaxopt2.solve.kernel import Lane, Solves
 from jaxopt2.solve.result import Result
@@ -115,10 +117,12 @@ def _identity(task: Task, lanes: Lane) -> parallel.Identity:
         "tol": (task.tol, task.norm),
         "max_steps": task.max_steps,
     }
+    is_one_start = all(np.all(a == a[0]) for a in jax.tree.leaves(to_host(lanes.x0)))
+    rounded = ("starts",) if is_one_start else ()
     if not isinstance(task.method, Frozen):
-        return parallel.Identity(arguments, {})
+        return parallel.Identity(arguments, (), rounded, False)
     state = jax.eval_shape(task.method.init, {}, tree.element_like(lanes.x0))
-    return parallel.Identity(arguments, {"method": parallel.LIBRARIES}, bool(conventions.reporters(state)))
+    return parallel.Identity(arguments, ("method",), rounded, format1.ran_wrongly(task.method, state))
 
 
 @Jitted
