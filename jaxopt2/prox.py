@@ -43,6 +43,12 @@ class Prox(Node):
         """This operator without foreign code."""
         return self
 
+    def within(self, box: Box, params: PyTree) -> "Prox":
+        raise ValueError(
+            "this method cannot honour lower and upper bounds unless its prox is l1, elastic_net, box or "
+            "nonnegative: put them into a custom prox"
+        )
+
 
 def _spread(name: str, weight: PyTree, layout: Layout) -> Array:
     """A scalar, or one entry per parameter."""
@@ -62,6 +68,10 @@ def _weights(name: str, value: Any) -> PyTree:
 class ElasticNet(Prox):
     l1: PyTree
     l2: PyTree  # None for the lasso
+
+    def within(self, box: Box, params: PyTree) -> Prox:
+        box.check(params)
+        return Bounded(self, box)
 
     def apply(self, v: Array, step: Array, layout: Layout) -> Array:
         threshold = step * _spread("l1 weight", self.l1, layout)
@@ -104,8 +114,25 @@ class GroupLasso(Prox):
 class Clip(Prox):
     bounds: Box
 
+    def within(self, box: Box, params: PyTree) -> Prox:
+        (box := self.bounds.narrowed(box, params)).check(params)
+        return Clip(box)
+
     def apply(self, v: Array, step: Array, layout: Layout) -> Array:
         return jnp.where(jnp.isnan(v), v, self.bounds.flat(layout).project(v))
+
+
+class Bounded(Prox):
+    """A penalty on each entry alone, within bounds."""
+
+    inner: ElasticNet
+    bounds: Box
+
+    def apply(self, v: Array, step: Array, layout: Layout) -> Array:
+        return Clip(self.bounds).apply(self.inner.apply(v, step, layout), step, layout)
+
+    def measure(self, x: Array, layout: Layout) -> Array:
+        return self.inner.measure(x, layout)
 
 
 class Simplex(Prox):
@@ -135,6 +162,7 @@ class Custom(Prox):
     value: Any
 
     def apply(self, v: Array, step: Array, layout: Layout) -> Array:
+        step = jnp.where(step == 0, layout.eps**2, step)  # it may divide by the step
         return layout.ravel(self.operator(layout.unravel(v), step))
 
     def measure(self, x: Array, layout: Layout) -> Array:

@@ -23,10 +23,13 @@ class Box(Node):
     def of(cls, lower: Any, upper: Any) -> "Box":
         """None leaves a side open."""
         box = cls(_side("lower", lower, np.inf), _side("upper", upper, -np.inf))
-        if lower is not None and upper is not None:
-            box.check(
-                max(box.lower, box.upper, key=lambda side: (len(jax.tree.leaves(side)), tree.size(side)))
-            )
+        sides = box.lower, box.upper
+        # Dicts that name different leaves can be compared only once the parameters are known.
+        is_partial = (
+            all(isinstance(side, dict) for side in sides) and len({*map(jax.tree.structure, sides)}) > 1
+        )
+        if lower is not None and upper is not None and not is_partial:
+            box.check(max(sides, key=lambda side: (len(jax.tree.leaves(side)), tree.size(side))))
         return box
 
     def narrowed(self, other: "Box", params: PyTree) -> "Box":
@@ -102,11 +105,13 @@ def _side(name: str, bound: Any, impossible: float) -> PyTree:
 
 
 def per_leaf(name: str, bound: PyTree, params: PyTree, missing: float | None = None) -> list[Array]:
-    """One array per leaf of `params`. A scalar or None stands for all the leaves below its place."""
+    """One array per leaf of `params`. A scalar, None or a missing key stands for all the leaves below its place."""
     unbounded = np.array({"lower": -np.inf, "upper": np.inf}.get(name, missing), np.float32)
     spread = lambda b, part: [unbounded if b is None else b] * len(jax.tree.leaves(part))
     try:
-        leaves = jax.tree.leaves(jax.tree.map(spread, bound, params, is_leaf=lambda b: b is None))
+        leaves = jax.tree.leaves(
+            jax.tree.map(spread, _completed(bound, params), params, is_leaf=lambda b: b is None)
+        )
         fits = all(
             np.broadcast_shapes(b.shape, x.shape) == x.shape for b, x in zip(leaves, jax.tree.leaves(params))
         )
@@ -117,6 +122,16 @@ def per_leaf(name: str, bound: PyTree, params: PyTree, missing: float | None = N
             f"{name} must be a scalar or shaped like {tree.shapes(params)}, got {tree.shapes(bound)}"
         )
     return leaves
+
+
+def _completed(bound: PyTree, params: PyTree) -> PyTree:
+    is_dict = lambda node: isinstance(node, dict)
+    complete = lambda b, part: (
+        {key: _completed(b.get(key), part.get(key)) for key in part | b}
+        if is_dict(b) and is_dict(part)
+        else b
+    )
+    return jax.tree.map(complete, bound, params, is_leaf=lambda b: b is None or is_dict(b))
 
 
 def _rounded(bound: Array, dtype: Any, inward: float | None) -> Array:

@@ -1,5 +1,6 @@
 """Which inputs the values in a jaxpr depend on, by position."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from jax.extend import core
@@ -7,6 +8,14 @@ from jax.extend import core
 DRAWS = ("random_bits", "random_gamma")
 SUMS = ("add", "sub", "neg", "reduce_sum", "convert_element_type")
 Sources = frozenset[int]
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """At every depth."""
+    for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        yield eqn
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from equations(inner)
 
 
 class Flow:

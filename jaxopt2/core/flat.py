@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -64,10 +65,18 @@ class Point(NamedTuple):
         return jnp.isfinite(self.value + jnp.sum(0 * self.grad))
 
 
+class Modes(NamedTuple):
+    """Which derivatives JAX can take of a function."""
+
+    reverse: bool = True
+    second: bool = True  # forward mode over the gradient
+
+
 class Objective(Node):
     function: Any  # of the pytree
     layout: Layout = static()
     dtype: Any = static()  # of the value
+    modes: Modes = static(default=Modes())
 
     @property
     def eps(self) -> float:
@@ -77,7 +86,30 @@ class Objective(Node):
         return self.function(self.layout.unravel(x))
 
     def at(self, x: Array) -> Point:
-        return Point(x, *jax.value_and_grad(self)(x))
+        if self.modes.reverse:
+            return Point(x, *jax.value_and_grad(self)(x))
+        grad, value = jax.jacfwd(lambda x: (self(x),) * 2, has_aux=True)(x)
+        return Point(x, value, grad.astype(x.dtype))
+
+    def hessian(self, x: Array) -> Array:
+        return jax.vmap(self.curved_at(x, self.eps)[1])(jnp.eye(len(x), dtype=x.dtype))
+
+    def curved_at(self, x: Array, precision: Array) -> tuple[Point, Callable[[Array], Array]]:
+        """The point, and products with its Hessian: if need be, by differences that suit this `precision`."""
+        if self.modes.second:
+            gradient = lambda x: ((point := self.at(x)).grad, point)
+            if not self.modes.reverse:  # nor can a loop be split into its linear part and the rest
+                return self.at(x), lambda v: jax.jvp(gradient, (x,), (v,), has_aux=True)[1]
+            _, times, point = jax.linearize(gradient, x, has_aux=True)
+            return point, times
+
+        def differenced(v: Array) -> Array:
+            size = jnp.max(jnp.abs(v) / jnp.where(x == 0, 1, jnp.maximum(jnp.abs(x), precision ** (1 / 6))))
+            step = precision ** (1 / 3) / jnp.where(size > 0, size, 1)
+            ahead, behind = jax.lax.map(lambda h: self.at(x + h * v).grad, jnp.stack([step, -step]))
+            return (ahead - behind) / (2 * step)
+
+        return self.at(x), differenced
 
 
 def dot(a: Array, b: Array) -> Array:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 NUMBERS = (numbers.Number, np.bool_, decimal.Decimal)
+LARGE = 2**10  # below it, values that are nearly equal are taken for a constant
 SHARE_OF_SPREAD = 1e-4  # a rounding error that a quantity can bear
 
 
@@ -92,14 +93,18 @@ def require_fit(name: str, array: np.ndarray, *, as_float: bool, labels: bool) -
         return
     is_integer = array.dtype.kind != "f"
     dtype = jax.dtypes.canonicalize_dtype(float if as_float and is_integer else array.dtype)
-    if dtype == array.dtype or not max(-float(array.min()), float(array.max())) > 2**24:
+    if dtype == array.dtype or not max(-float(array.min()), float(array.max())) > (
+        2**24 if is_integer else LARGE
+    ):
         return
     if dtype.kind != "f":
         if np.any(array.astype(dtype) != array):
             raise ValueError(f"{name} has integers too large for {dtype}: convert it to float, or enable x64")
         return
     columns = array.reshape(len(array) if array.ndim else 1, -1).T
-    for i in np.flatnonzero(np.abs(columns.astype(float)).max(axis=1) > 2**24):
+    low, high = columns.min(axis=1).astype(float), columns.max(axis=1).astype(float)
+    sizes, spreads = np.maximum(-low, high), high - low
+    for i in np.flatnonzero((sizes > 2**24) | (sizes > LARGE) & (sizes * 2**-23 > SHARE_OF_SPREAD * spreads)):
         if _merges(np.unique(columns[i]), dtype, labels=labels):
             raise ValueError(
                 f"{name if array.ndim < 2 else f'{name} (column {i})'} has values that {dtype} would merge: "

@@ -1,5 +1,8 @@
 """The optimiser protocol: what drivers may ask of an algorithm without knowing its name."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import jax
@@ -11,6 +14,8 @@ from jaxopt2.core.tracing import foreign, holds_foreign_code, is_numeric, is_tra
 from jaxopt2.core.tree import PyTree
 
 Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
+
+_started: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("started")
 
 
 class Rule(Node):
@@ -50,7 +55,18 @@ class Init(Node):
 
     @settings.own()
     def __call__(self, params: PyTree) -> PyTree:
+        _started.get([]).append((self.rule, params))
         return self.rule.init(params)
+
+
+@contextlib.contextmanager
+def started() -> Iterator[list[tuple[Rule, PyTree]]]:
+    """Our rules whose `init` is called meanwhile, as by a chain that hides them, each with its parameters."""
+    token = _started.set([])
+    try:
+        yield _started.get()
+    finally:
+        _started.reset(token)
 
 
 class Wrapped(Rule):

@@ -24,7 +24,7 @@ class Status(enum.IntEnum):
 
 MESSAGES = {
     Status.CONVERGED: "Converged.",
-    Status.MAX_STEPS: "The step budget ran out. Raise max_steps, go on from this point, or try another method.",
+    Status.MAX_STEPS: "The budget ran out. Raise max_steps or max_evaluations, go on from here, or try another method.",
     Status.STALLED: (
         "No step makes progress, yet the point does not pass as a minimum. The function may have a kink, noise "
         "or a wrong custom gradient here, or tol may be finer than the dtype allows: try float64 or tol=None."

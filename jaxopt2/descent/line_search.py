@@ -16,6 +16,7 @@ __all__ = ["exact", "fixed", "halving", "wolfe"]
 
 SEARCHING, ACCEPTED, FAILED = 0, 1, 2
 MAX_TRIALS = 100
+STRONG_TRIALS = 4  # after these the weak conditions will do, since at a kink no slope is small
 
 
 class Trial(NamedTuple):
@@ -115,7 +116,10 @@ class Wolfe(StepRule):
         if self.interpolate:  # a rise since `low` means that a minimum was passed
             too_long |= trial.value > search.low.value + noise
         if self.strong:
-            too_long |= trial.slope > flat
+            is_relaxed = (
+                self.interpolate & (self.c1 > 0) & (search.trials >= STRONG_TRIALS)
+            )  # not for `exact`
+            too_long |= (trial.slope > flat) & ~is_relaxed
         return ~too_long & (trial.slope < -flat) & (trial.step < search.limit), too_long
 
     def accepts(self, search: Search, trial: Trial, noise: Array, eps: float) -> Array:
@@ -202,7 +206,7 @@ def wolfe(
     """Bracket a step with φ(η) ≤ φ(0) + c1·η·φ′(0) and φ′(η) ≥ c2·φ′(0), or |φ′(η)| ≤ c2·|φ′(0)| if `strong`.
 
     Trials come from cubic interpolation, or else from doubling and bisection. The first is `initial_step`,
-    by default one that suits the scale of the problem.
+    by default one that suits the scale of the problem. After four interpolated trials the weak conditions will do.
 
     >>> textbook = jo.line_search.wolfe(0.1, 0.9, strong=False, interpolate=False, initial_step=1.0)
     >>> f = lambda x: -x + 100 * jnp.maximum(x - 0.8, 0) ** 2

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxopt2.core import loops, tree
 from jaxopt2.core.flat import Objective, Point
-from jaxopt2.core.node import Node
+from jaxopt2.core.node import Node, static
 from jaxopt2.core.status import Status
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.descent.stepper import Mode, Stepper
@@ -31,6 +31,8 @@ class Solver(Node):
     stepper: Stepper
     stopping: Stopping
     max_steps: Array
+    max_evaluations: Array | None = None
+    reports_last: bool = static(default=False)  # iterate, and not the best, when the budget runs out
 
     def first_point(self, x0: Array) -> tuple[Point, Array]:
         box = self.stepper.bounds()
@@ -61,8 +63,11 @@ class Solver(Node):
             Solve(point, best, method, watch, status, jnp.int32(0), evaluations, jnp.zeros((), x0.dtype))
         )
 
+    def has_budget(self, s: Solve, stop: Array) -> Array:
+        return (s.steps < stop) & (self.max_evaluations is None or s.evaluations < self.max_evaluations)
+
     def is_stepping(self, s: Solve, stop: Array) -> Array:
-        return (s.status == Status.RUNNING) & ~s.watch.pulse.paused & (s.steps < stop)
+        return (s.status == Status.RUNNING) & ~s.watch.pulse.paused & self.has_budget(s, stop)
 
     def is_paused(self, s: Solve) -> Array:
         return (s.status == Status.RUNNING) & s.watch.pulse.paused
@@ -127,12 +132,13 @@ class Solver(Node):
         return s.steps + jnp.minimum(budget, self.max_steps - s.steps)
 
     def is_finished(self, s: Solve) -> Array:
-        return (s.status != Status.RUNNING) | ((s.steps >= self.max_steps) & ~s.watch.pulse.paused)
+        return (s.status != Status.RUNNING) | ~(self.has_budget(s, self.max_steps) | s.watch.pulse.paused)
 
     def outcome(self, s: Solve) -> tuple[Point, Array]:
         """The point to return, which after a failure is the best one seen, and the status."""
         status = jnp.where((s.status == Status.RUNNING) & self.is_finished(s), Status.MAX_STEPS, s.status)
         failed = (status != Status.CONVERGED) & (status != Status.RUNNING)
+        failed &= (status != Status.MAX_STEPS) | (not self.reports_last)
         return s.point if s.best is None else tree.select(failed, s.best, s.point), status
 
 

@@ -9,6 +9,7 @@ from jaxopt2.core import checks, loops, tree
 from jaxopt2.core.box import Box
 from jaxopt2.core.cache import Jitted
 from jaxopt2.core.flat import Layout, Objective, Point, dot, largest, length, smallest
+from jaxopt2.core.modes import modes_of
 from jaxopt2.core.node import Node
 from jaxopt2.core.rule import Optimizer, need_params
 from jaxopt2.core.tracing import optional_function, trace_loss
@@ -246,9 +247,9 @@ def run_update(
     if function is None:
         raise ValueError("this method needs value_fn: give it to update or to the factory")
     traced = trace_loss("value_fn", function, params)
-    return update(
-        rule, Objective(traced, Layout.of(params), traced.code.output.dtype), grads, state, params, value
-    )
+    layout = Layout.of(params)
+    objective = Objective(traced, layout, traced.code.output.dtype, modes_of(traced, len(layout.shapes)))
+    return update(rule, objective, grads, state, params, value)
 
 
 @Jitted

@@ -117,7 +117,7 @@ class Solvable(Rule):
     def refuse(box: Box | None) -> None:
         if box is not None:
             raise ValueError(
-                "this method cannot honour lower and upper bounds: use jo.lbfgsb(), or give no optimiser"
+                "this method cannot honour lower and upper bounds: use jo.lbfgsb(), jo.proximal_gradient() or none"
             )
 
 
@@ -130,6 +130,10 @@ class Updates(Stepper):
     """Any optimiser, driven through its `update`."""
 
     rule: Frozen
+    box: Box | None
+
+    def bounds(self) -> Box | None:
+        return self.box
 
     def start(self, objective: Objective, point: Point) -> UpdateState:
         params = objective.layout.unravel(point.x)

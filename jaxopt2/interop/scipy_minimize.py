@@ -54,7 +54,7 @@ def _minimize(
     gtol: float | None = None,
     norm: float = math.inf,
     maxiter: int | None = None,
-    maxfun: float | None = None,
+    maxfun: Any = None,
     disp: bool = False,
     return_all: bool = False,
     **unknown: Any,
@@ -68,13 +68,7 @@ def _minimize(
     # For jac=True scipy wraps fun in a cache, which cannot be traced.
     value = (lambda *inputs: fun.fun(*inputs)[0]) if type(fun).__name__ == "MemoizeJac" else fun
     notify = None if callback is None else _adapted(callback)
-    budget = math.inf if maxfun in (None, math.inf) else checks.number("maxfun", maxfun, 0)
-
-    def watch(fit: Result) -> bool:
-        if notify is not None:
-            notify(fit)
-        return int(fit.evaluations) >= budget
-
+    is_limited = maxfun is not None and checks.number("maxfun", min(maxfun, 2**31), 0) < 2**31 - 1
     with jax.enable_x64():
         fit = minimize(
             lambda *inputs: jnp.squeeze(jnp.asarray(value(*inputs))),
@@ -85,11 +79,10 @@ def _minimize(
             tol=tol if gtol is None else gtol,
             norm=norm,
             max_steps=None if maxiter is None else checks.count("maxiter", maxiter, minimum=0),
+            max_evaluations=max(math.ceil(maxfun), 1) if is_limited else None,
             history=return_all,
-            callback=None if notify is None and budget == math.inf else watch,
+            callback=notify,
         )
-    if fit.status == Status.STOPPED and int(fit.evaluations) >= budget:
-        fit = fit.replace(status=np.int32(Status.MAX_STEPS))
     if disp:
         print(fit)
     return _converted(fit)
@@ -137,7 +130,7 @@ def _converted(fit: Result) -> Any:
         jac=fit.grad,
         success=bool(fit.success),
         status=STOPPED_BY_CALLBACK if fit.status == Status.STOPPED else int(fit.status),
-        message=fit.message.replace("max_steps", "maxiter or maxfun"),
+        message=fit.message.replace("max_steps or max_evaluations", "maxiter or maxfun"),
         nit=int(fit.steps),
         nfev=int(fit.evaluations),
         njev=int(fit.evaluations),

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jaxopt2.core import loops
@@ -30,7 +29,7 @@ class Newton(Direction):
         return jnp.where(mask, units, memory)
 
     def propose(self, memory: Array, objective: Objective, point: Point, box: Box | None) -> Proposal:
-        hessian = jax.jacfwd(jax.grad(objective))(point.x)
+        hessian = objective.hessian(point.x)
         hessian = jnp.where(jnp.isfinite(hessian), hessian, 0)
         plain = -solve_definite(hessian, point.grad)
         definite = Proposal(plain, jnp.ones((), plain.dtype), jnp.zeros((), plain.dtype))

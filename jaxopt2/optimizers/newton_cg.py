@@ -51,12 +51,13 @@ class NewtonCG(Direction):
         return memory._replace(tolerance=jnp.where(mask, tolerance, memory.tolerance))
 
     def propose(self, memory: Forcing, objective: Objective, point: Point, box: Box | None) -> Proposal:
-        units, (_, hessian) = memory.units, jax.linearize(jax.grad(objective), point.x)
+        units, (_, hessian) = memory.units, objective.curved_at(point.x, objective.eps)
         downhill = -point.grad * units
         limit, first = self.max_products or 2 * len(units) + 10, dot(downhill, downhill)
 
         def iterate(c: Conjugate) -> Conjugate:
             product = units * hessian(units * c.search)
+            product = jnp.where(jnp.isfinite(product), product, 0)
             curvature = dot(c.search, product)
             # Negative curvature ends the solve, after a step along it that its size suggests.
             length = c.squares / jnp.abs(curvature)

@@ -119,9 +119,9 @@ class ProximalGradient(Solvable):
         return run_update(_update, self.replace(value_fn=None), function, grads, state, params, value)
 
     def for_solving(self, params: PyTree, box: Box | None) -> "ProximalGradient":
-        self.refuse(box)
+        prox = self.prox if box is None else self.prox.within(box, params)
         rate = traced_rate(self.learning_rate)
-        return self.replace(prox=self.prox.traced(params), learning_rate=rate, value_fn=None)
+        return self.replace(prox=prox.traced(params), learning_rate=rate, value_fn=None)
 
     def stepper(self, layout: Layout, mode: Mode = Mode.SINGLE) -> Stepper:
         return ProximalSteps(mode, self, layout)

@@ -51,7 +51,7 @@ def _argmin(objective: Objective, start: Array) -> tuple[Array, Array, Array]:
 
     divide = lambda hessian, b: conjugate_gradient(hessian, b, 0.85)
     tangent_solve = lambda hessian, b: jax.lax.custom_linear_solve(hessian, b, divide, symmetric=True)
-    x, counts = jax.lax.custom_root(jax.grad(objective), start, solve, tangent_solve, has_aux=True)
+    x, counts = jax.lax.custom_root(lambda x: objective.at(x).grad, start, solve, tangent_solve, has_aux=True)
     return x, counts[0].astype("int32"), counts[1].astype("int32")
 
 
@@ -70,7 +70,7 @@ class ProximalPoint(Solvable):
 
         dtype = jnp.promote_types(objective.dtype, x.dtype)
         w, status, evaluations = _argmin(
-            Objective(inner, Layout.of(x), dtype), self.distance.guess(x, -rate * grad)
+            Objective(inner, Layout.of(x), dtype, objective.modes), self.distance.guess(x, -rate * grad)
         )
         new = jnp.where(_is_fatal(status), x, self.distance.locate(w, x, objective.layout)[0])
         if isinstance(self.distance, Entropy):  # the simplex is bounded: w only drifts where x is nearly 0

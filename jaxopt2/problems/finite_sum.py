@@ -36,6 +36,7 @@ class FiniteSum(Problem):
     data: PyTree
     weights: Array | None
     stochastic: bool = static()
+    has_unused_rows: bool = static()  # or may have
 
     def __init__(
         self, loss: Callable[..., Array], data: PyTree, *, weights: Any = None, stochastic: bool = False
@@ -44,6 +45,7 @@ class FiniteSum(Problem):
         self._fill(foreign(loss), arrays.as_rows("data", data), weights, stochastic)
 
     def _fill(self, loss: Any, data: PyTree, weights: Any, stochastic: bool) -> None:
+        has_unused_rows = False
         if weights is not None:
             weights = arrays.as_vector("weights", weights)
             arrays.row_count({"the data": jax.tree.leaves(data)[0], "weights": weights})
@@ -51,7 +53,14 @@ class FiniteSum(Problem):
             with jax.ensure_compile_time_eval():
                 if not is_traced(weights) and not weights.any():
                     raise ValueError("weights must not all be zero")
-        vars(self).update(loss=loss, data=data, weights=weights, stochastic=bool(stochastic))
+                has_unused_rows = is_traced(weights) or not weights.all()
+        vars(self).update(
+            loss=loss,
+            data=data,
+            weights=weights,
+            stochastic=bool(stochastic),
+            has_unused_rows=has_unused_rows,
+        )
 
     @property
     def n(self) -> int:
@@ -67,12 +76,18 @@ class FiniteSum(Problem):
 
     def gradient(self, params: PyTree) -> PyTree:
         """∇g, a chunk of rows at a time, so that many runs can take it at once."""
-        whole = Batch(self.loss, self.data, self.normalised().weights)
+        whole = Batch(self.loss, (problem := self.normalised()).data, problem.weights)
         return mean_in_chunks(lambda batch: jax.grad(batch)(params), whole, CHUNK_ROWS)
 
     def normalised(self) -> Self:
         """The same problem with weights of mean 1."""
-        return self if self.weights is None else self.replace(weights=self.weights / self.weights.mean())
+        if self.weights is None:
+            return self
+        weights, data = self.weights / self.weights.max(), self.data
+        if self.has_unused_rows:  # 0 times an infinite loss is NaN, so they become copies of a row in use
+            rows = jnp.where(weights > 0, jnp.arange(self.n), jnp.argmax(weights))
+            data = jax.tree.map(lambda a: jnp.asarray(a)[rows], data)
+        return self.replace(weights=weights / weights.mean(), data=data, has_unused_rows=False)
 
     def row_like(self) -> PyTree:
         return tree.element_like(self.data)

@@ -78,7 +78,7 @@ def _solve(
     like = tree.element_like(lanes)
     task = Task.of(fun, like.x0, like.each, method, **options)
     footprint = tree.size(_begin.eval_shape(task, like.x0)) + task.cost.function.code.widest
-    task = task.of_lane(None)
+    task = task.of_lane(None).replace(is_unrolled=derivative == "unrolled")
     if history or callback is not None or (derivative == "unrolled" and is_tracing()):
         if mesh is not None or checkpoint is not None:
             raise ValueError(
@@ -115,7 +115,9 @@ def _identity(task: Task, lanes: Lane) -> parallel.Identity:
         "each": lanes.each,
         "method": task.method,
         "tol": (task.tol, task.norm),
-        "max_steps": task.max_steps,
+        "max_steps": task.max_steps
+        if task.max_evaluations is None
+        else (task.max_steps, task.max_evaluations),
     }
     is_one_start = all(np.all(a == a[0]) for a in jax.tree.leaves(to_host(lanes.x0)))
     rounded = ("starts",) if is_one_start else ()

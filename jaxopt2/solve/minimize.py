@@ -24,6 +24,7 @@ def minimize(
     tol: float | None = None,
     norm: float = math.inf,
     max_steps: int | None = None,
+    max_evaluations: int | None = None,
     has_aux: bool = False,
     history: bool = False,
     callback: Callable[[Result], Any] | None = None,
@@ -44,6 +45,7 @@ def minimize(
             precision of the dtype, by a test that ignores the scale and offset of `fun`.
         norm: The order of that norm.
         max_steps: The budget of iterations, by default 10,000.
+        max_evaluations: A budget of evaluations. The iteration that spends it is the last.
         has_aux: Whether `fun` returns `(value, aux)`. The result then has `.aux`.
         history: Whether to keep every iterate, in `.history`.
         callback: Called with the `Result` so far after each iteration. Outside `jit`, it may stop the solve
@@ -65,10 +67,10 @@ def minimize(
     options: dict[str, Any] = dict(
         args=args, lower=lower, upper=upper, tol=tol, norm=norm, max_steps=max_steps
     )
-    options |= dict(has_aux=has_aux, maximizing=bool(maximizing))
+    options |= dict(max_evaluations=max_evaluations, has_aux=has_aux, maximizing=bool(maximizing))
 
     def solve(x0: PyTree) -> Result:
-        task = Task.of(fun, x0, None, method, **options)
+        task = Task.of(fun, x0, None, method, **options).replace(is_unrolled=derivative == "unrolled")
         if not is_tracing():
             return single.eager(task, x0, history, callback, progress)
         watching = dict(history=bool(history), callback=callback)

@@ -11,8 +11,9 @@ from jaxopt2.core import arrays, checks, tree
 from jaxopt2.core.box import Box
 from jaxopt2.core.flat import Layout, Objective, Point
 from jaxopt2.core.frozen import Frozen
+from jaxopt2.core.modes import modes_of
 from jaxopt2.core.node import Node, static
-from jaxopt2.core.rule import as_rule
+from jaxopt2.core.rule import as_rule, started
 from jaxopt2.core.tracing import Traced, foreign, trace
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.descent.loop import Solve, Solver
@@ -49,10 +50,13 @@ class Cost(Node):
 class Task(Node):
     cost: Cost
     method: Solvable | Frozen
+    box: Box | None  # of one of our methods, inside a frozen one
     tol: Array | None
     max_steps: Array
+    max_evaluations: Array | None
     norm: float = static()
     layout: Layout = static()
+    is_unrolled: bool = static(default=False)  # in its derivatives
     mode: Mode = static(default=Mode.SINGLE)
 
     @classmethod
@@ -69,6 +73,7 @@ class Task(Node):
         tol: Any = None,
         norm: float = np.inf,
         max_steps: int | None = None,
+        max_evaluations: int | None = None,
         has_aux: bool = False,
         maximizing: bool = False,
     ) -> "Task":
@@ -78,13 +83,18 @@ class Task(Node):
         cost = Cost(_traced(fun, x0, each, args, has_aux), each, bool(has_aux), maximizing)
         if not (isinstance(norm, int | float) and norm >= 1):
             raise ValueError(f"norm must be a number from 1 to inf, got {norm!r}")
+        with started() as links:
+            rule = _method(method, lower, upper, x0, cost)
+        boxes = [link.box for link, x in links if hasattr(link, "box") and Layout.of(x) == layout]
         return cls(
             cost,
-            _method(method, lower, upper, x0, cost),
+            rule,
+            boxes[-1] if boxes else None,
             None if tol is None else checks.number("tol", tol, 0),
             np.int32(
                 DEFAULT_MAX_STEPS if max_steps is None else checks.count("max_steps", max_steps, minimum=0)
             ),
+            None if max_evaluations is None else np.int32(checks.count("max_evaluations", max_evaluations)),
             float(norm),
             layout,
         )
@@ -101,15 +111,15 @@ class Task(Node):
 
     def solver(self) -> Solver:
         value = jax.tree.leaves(self.cost.function.code.output)[0]
-        method, objective = self.method, Objective(self.cost, self.layout, value.dtype)
+        method, modes = self.method, modes_of(self.cost.function, len(self.layout.shapes))
+        objective = Objective(self.cost, self.layout, value.dtype, modes)
         stepper = (
-            Updates(self.mode, method)
+            Updates(self.mode, method, self.box and self.box.flat(self.layout))
             if isinstance(method, Frozen)
             else method.stepper(self.layout, self.mode)
         )
-        return Solver(
-            objective, stepper, Stopping(self.tol, self.norm, objective.eps, stepper.monotone), self.max_steps
-        )
+        stopping = Stopping(self.tol, self.norm, objective.eps, stepper.monotone)
+        return Solver(objective, stepper, stopping, self.max_steps, self.max_evaluations, self.is_unrolled)
 
     def begin(self, x0: PyTree) -> Solve:
         state = self.solver().init(self.layout.ravel(x0))
