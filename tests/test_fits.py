@@ -70,14 +70,6 @@ def test_newton_on_an_objective_with_reverse_derivatives_only():
     assert_allclose(jo.minimize(lambda x: exp(x) - 2 * x, 0.0, jo.newton()).x, np.log(2), rtol=1e-5)
 
 
-def test_a_stiff_gradient_flow():
-    path = jo.gradient_flow(lambda x: (x[0] ** 2 + 1e6 * x[1] ** 2) / 2, [1.0, 1.0], [1.0, 5.0])
-    assert_allclose(path[:, 0], np.exp([-1.0, -5]), rtol=1e-2)
-    assert_allclose(
-        jax.jacfwd(lambda a: jo.gradient_flow(lambda x: x**2 / 2, a, [1.0]))(1.0), np.exp(-1), rtol=1e-3
-    )
-
-
 @pytest.mark.parametrize("method", [jo.newton(), jo.newton_cg(), jo.proximal_point(100.0)])
 @pytest.mark.parametrize("mode", ["forward", "reverse"])
 def test_other_methods_on_one_mode_of_derivative(mode, method):
@@ -89,11 +81,6 @@ def test_other_methods_on_one_mode_of_derivative(mode, method):
     )
     assert fit.success
     assert_allclose(fit.x, np.log(2), rtol=1e-4)
-
-
-def test_a_stiff_flow_has_reverse_derivatives():
-    end = lambda k: jo.gradient_flow(lambda x: (k * x[0] ** 2 + 1e6 * x[1] ** 2) / 2, [1.0, 1.0], [2.0])[0, 0]
-    assert_allclose(jax.grad(end)(0.5), -2 * np.exp(-1), rtol=1e-3)
 
 
 def test_max_evaluations():
@@ -120,3 +107,35 @@ def test_a_lasso_within_bounds_that_name_one_leaf():
 def test_julian_dates_are_refused():
     with pytest.raises(ValueError, match="column 1.*float32"):
         jo.problems.least_squares(np.c_[np.ones(50), 2460000.5 + np.arange(50) / 24], np.arange(50))
+
+
+def test_nearly_constant_columns_are_not_refused():
+    rng = np.random.default_rng(0)
+    hours = rng.uniform(1, 9, 5000)
+    X = np.c_[1299.99 * hours / hours, 3e7 * hours / hours, 101325 + 5 * rng.normal(size=5000)]
+    assert_allclose(jo.problems.least_squares(X, hours).data[0], X, rtol=1e-7)
+
+
+def test_a_weight_of_zero_keeps_its_derivative():
+    X, y, w = np.array([[1.0, -1], [1, 0], [1, 1], [1, 2]]), [0, 1, 1, 3], np.array([1.0, 1, 1, 0])
+    value, problem = lambda problem: problem(np.zeros(2)), jo.problems.least_squares(X, y, weights=w)
+    slopes = jax.grad(lambda w: value(jo.problems.least_squares(X, y, weights=w)))(w)
+    assert_allclose([slopes[3], jax.grad(value)(problem).weights[3]], (9 - 2 / 3) / 3, rtol=1e-5)
+
+
+def test_a_row_of_weight_zero_is_ignored_by_every_driver():
+    X, y = np.array([[1.0, -1], [1, 0], [1, 1], [1, 1e4]]), np.array([1, 1, 3, 0])
+    masked, dropped = jo.problems.poisson(X, y, weights=[1, 1, 1, 0]), jo.problems.poisson(X[:3], y[:3])
+    x = jo.minimize(dropped, [0, 0]).x
+    assert_allclose(*(jo.inference.standard_errors(problem, x) for problem in (masked, dropped)), rtol=1e-5)
+    assert np.isfinite(jo.theory.constants(masked, x).L)
+    assert not jo.simulate(masked, jo.sgd(0.01), x, steps=20, runs=3).diverged.any()
+
+
+def test_partial_bounds_below_a_list_and_in_order():
+    fun = lambda p: (p[0]["a"] + 1) ** 2 + (p[0]["b"] - 1) ** 2
+    assert jo.minimize(fun, [{"a": 1.0, "b": -1.0}], lower=[{"a": 0}], upper=[{"b": 0.5}]).x == [
+        {"a": 0, "b": 0.5}
+    ]
+    with pytest.raises(ValueError, match="at most upper"):
+        jo.lbfgsb({"a": 2}, {"a": 1, "b": 1})

@@ -23,13 +23,15 @@ class Box(Node):
     def of(cls, lower: Any, upper: Any) -> "Box":
         """None leaves a side open."""
         box = cls(_side("lower", lower, np.inf), _side("upper", upper, -np.inf))
-        sides = box.lower, box.upper
-        # Dicts that name different leaves can be compared only once the parameters are known.
-        is_partial = (
-            all(isinstance(side, dict) for side in sides) and len({*map(jax.tree.structure, sides)}) > 1
+        fuller, other = sorted(
+            (box.lower, box.upper), key=lambda side: (-len(_paths(side)), -tree.size(side))
         )
-        if lower is not None and upper is not None and not is_partial:
-            box.check(max(sides, key=lambda side: (len(jax.tree.leaves(side)), tree.size(side))))
+        # Sides that name different leaves can be compared only once the parameters are known.
+        is_covered = all(
+            any(path[: len(start)] == start for path in _paths(fuller)) for start in _paths(other)
+        )
+        if lower is not None and upper is not None and is_covered:
+            box.check(fuller)
         return box
 
     def narrowed(self, other: "Box", params: PyTree) -> "Box":
@@ -97,6 +99,10 @@ class Box(Node):
         )
 
 
+def _paths(side: PyTree) -> list[tuple[Any, ...]]:
+    return [path for path, _ in jax.tree.leaves_with_path(side)]
+
+
 def _side(name: str, bound: Any, impossible: float) -> PyTree:
     bound = None if bound is None else arrays.as_params(name, bound, finite=False)
     for leaf in jax.tree.leaves(bound):
@@ -125,7 +131,7 @@ def per_leaf(name: str, bound: PyTree, params: PyTree, missing: float | None = N
 
 
 def _completed(bound: PyTree, params: PyTree) -> PyTree:
-    is_dict = lambda node: isinstance(node, dict)
+    is_dict = lambda node: type(node) is dict
     complete = lambda b, part: (
         {key: _completed(b.get(key), part.get(key)) for key in part | b}
         if is_dict(b) and is_dict(part)

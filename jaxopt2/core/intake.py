@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 NUMBERS = (numbers.Number, np.bool_, decimal.Decimal)
-LARGE = 2**10  # below it, values that are nearly equal are taken for a constant
+LARGE = 2**10  # from here to 2²⁴, a column is refused if float32 has under a hundred steps across it
 SHARE_OF_SPREAD = 1e-4  # a rounding error that a quantity can bear
 
 
@@ -93,9 +93,8 @@ def require_fit(name: str, array: np.ndarray, *, as_float: bool, labels: bool) -
         return
     is_integer = array.dtype.kind != "f"
     dtype = jax.dtypes.canonicalize_dtype(float if as_float and is_integer else array.dtype)
-    if dtype == array.dtype or not max(-float(array.min()), float(array.max())) > (
-        2**24 if is_integer else LARGE
-    ):
+    safe = 2**24 if is_integer else LARGE
+    if dtype == array.dtype or not max(-float(array.min()), float(array.max())) > safe:
         return
     if dtype.kind != "f":
         if np.any(array.astype(dtype) != array):
@@ -104,7 +103,9 @@ def require_fit(name: str, array: np.ndarray, *, as_float: bool, labels: bool) -
     columns = array.reshape(len(array) if array.ndim else 1, -1).T
     low, high = columns.min(axis=1).astype(float), columns.max(axis=1).astype(float)
     sizes, spreads = np.maximum(-low, high), high - low
-    for i in np.flatnonzero((sizes > 2**24) | (sizes > LARGE) & (sizes * 2**-23 > SHARE_OF_SPREAD * spreads)):
+    is_coarse = (sizes > 2**24) | (sizes > LARGE) & (sizes * 2**-23 > spreads / 100)
+    is_varied = is_integer | (spreads > 1e-14 * sizes)  # and not a constant with rounding errors
+    for i in np.flatnonzero(is_coarse & is_varied):
         if _merges(np.unique(columns[i]), dtype, labels=labels):
             raise ValueError(
                 f"{name if array.ndim < 2 else f'{name} (column {i})'} has values that {dtype} would merge: "

@@ -36,7 +36,7 @@ class FiniteSum(Problem):
     data: PyTree
     weights: Array | None
     stochastic: bool = static()
-    has_unused_rows: bool = static()  # or may have
+    has_unused_rows: bool = static()  # as far as was known when it was made
 
     def __init__(
         self, loss: Callable[..., Array], data: PyTree, *, weights: Any = None, stochastic: bool = False
@@ -53,7 +53,7 @@ class FiniteSum(Problem):
             with jax.ensure_compile_time_eval():
                 if not is_traced(weights) and not weights.any():
                     raise ValueError("weights must not all be zero")
-                has_unused_rows = is_traced(weights) or not weights.all()
+                has_unused_rows = not is_traced(weights) and not weights.all()
         vars(self).update(
             loss=loss,
             data=data,
@@ -76,18 +76,23 @@ class FiniteSum(Problem):
 
     def gradient(self, params: PyTree) -> PyTree:
         """∇g, a chunk of rows at a time, so that many runs can take it at once."""
-        whole = Batch(self.loss, (problem := self.normalised()).data, problem.weights)
+        whole = Batch(self.loss, self.data, self.normalised().weights)
         return mean_in_chunks(lambda batch: jax.grad(batch)(params), whole, CHUNK_ROWS)
 
     def normalised(self) -> Self:
         """The same problem with weights of mean 1."""
         if self.weights is None:
             return self
-        weights, data = self.weights / self.weights.max(), self.data
-        if self.has_unused_rows:  # 0 times an infinite loss is NaN, so they become copies of a row in use
-            rows = jnp.where(weights > 0, jnp.arange(self.n), jnp.argmax(weights))
-            data = jax.tree.map(lambda a: jnp.asarray(a)[rows], data)
-        return self.replace(weights=weights / weights.mean(), data=data, has_unused_rows=False)
+        weights = self.weights / self.weights.max()  # or their sum may overflow
+        return self.replace(weights=weights / weights.mean())
+
+    def without_unused(self, rows: Array | bool = True) -> Self:
+        """0 times an infinite loss is NaN. So those of these `rows` with no weight become copies of another."""
+        may_be_differentiated = rows is True and is_traced(self.weights)
+        if not self.has_unused_rows or may_be_differentiated:
+            return self
+        index = jnp.where(rows & (self.weights == 0), jnp.argmax(self.weights), jnp.arange(self.n))  # type: ignore[arg-type]
+        return self.replace(data=jax.tree.map(lambda a: jnp.asarray(a)[index], self.data))
 
     def row_like(self) -> PyTree:
         return tree.element_like(self.data)
@@ -96,7 +101,8 @@ class FiniteSum(Problem):
         return (self.row_like(), key_like()) if self.stochastic else (self.row_like(),)
 
     def traced(self, params: PyTree) -> Self:
-        return self.replace(loss=trace_loss("loss", self.loss, params, *self._inputs_like())).normalised()
+        loss = trace_loss("loss", self.loss, params, *self._inputs_like())
+        return self.replace(loss=loss).without_unused().normalised()
 
     def scheme(self, sampling: Any, batch_size: int) -> Scheme:
         return as_scheme(sampling, self.n, batch_size)
@@ -129,6 +135,10 @@ def _mean_loss(problem: FiniteSum, params: PyTree, key: Words | None) -> Array:
     keys = None if key is None else as_key(threefry(key, jnp.arange(problem.n), U32(0)))
     whole = Batch(problem.loss, problem.data, problem.weights, keys)
     widest = trace(whole, params).code.widest if problem.n > CHUNK_ROWS else 0
+    if problem.has_unused_rows and widest <= WHOLE_NUMBERS:
+        # A row with a finite loss stays, for the derivative in its weight.
+        is_bad = ~jnp.isfinite(Batch.losses(*jax.lax.stop_gradient((whole, params))))
+        whole = whole.replace(rows=problem.without_unused(is_bad).data)
     if widest <= WHOLE_NUMBERS:
         return whole(params)
     return mean_in_chunks(lambda batch: batch(params), whole, problem.n * CHUNK_NUMBERS // widest)

@@ -32,7 +32,7 @@ class Local:
             self.width = problem.traced(self.params).row_width()
         except ValueError as error:
             raise ValueError(str(error).replace("x0", name)) from error
-        self.problem, self.n = problem, problem.n
+        self.problem, self.n = problem.without_unused(), problem.n
         self.eps = max(Layout.of(self.params).eps, float(np.finfo(float).eps))
         self.given_weights = (
             np.ones(self.n) if problem.weights is None else np.asarray(problem.weights, float)

@@ -114,7 +114,7 @@ class Regression(FiniteSum):
             raise ValueError(
                 f"x0 must have one entry per column of X, {shape}, got shape {tree.shapes(params)}"
             )
-        return self.normalised()  # our own loss closes over nothing, so it needs no trace
+        return self.without_unused().normalised()  # our own loss closes over nothing, so it needs no trace
 
 
 def least_squares(X: Any, y: Any, l2: float = 0, *, weights: Any = None, offset: Any = None) -> Regression:

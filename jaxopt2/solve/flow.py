@@ -9,14 +9,12 @@ import numpy as np
 
 from jaxopt2.core import arrays, checks, extras, tree
 from jaxopt2.core.cache import Jitted
-from jaxopt2.core.modes import modes_of
 from jaxopt2.core.status import Status
 from jaxopt2.core.tracing import Traced, trace_loss
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.optimizers.first_order import sgd
 from jaxopt2.optimizers.proximal_point import proximal_point
 
-IMPLICIT_UP_TO = 256  # variables; an implicit step needs the whole Hessian
 EULER = {"forward_euler": sgd, "backward_euler": proximal_point}
 
 
@@ -31,8 +29,7 @@ def gradient_flow(
 ) -> PyTree:
     """The path of dx/dt = −∇f(x) from x(0) = `x0`, with a leading axis for `times`.
 
-    "adaptive" is accurate, and needs diffrax (the extra `flow`); up to 256 variables it is implicit, and so takes
-    stiff flows. "forward_euler" is gradient descent and
+    "adaptive" is accurate, and needs diffrax (the extra `flow`). "forward_euler" is gradient descent and
     "backward_euler" the proximal point method; each takes `substeps` equal steps from one time to the next.
     From where the path cannot be followed, it is not finite.
 
@@ -76,10 +73,5 @@ def _adaptive(fun: Traced, x0: PyTree, times: Array) -> PyTree:
         rtol=tolerance, atol=tolerance * jnp.where(size > 0, jnp.minimum(size, 1), 1)
     )
     term, at = diffrax.ODETerm(lambda t, x, _: tree.scale(-1, jax.grad(fun)(x))), diffrax.SaveAt(ts=times)
-    is_implicit = tree.size(x0) <= IMPLICIT_UP_TO and modes_of(fun, len(jax.tree.leaves(x0))).second
-    solver, max_steps = (diffrax.Kvaerno5(), 16**4 - 1) if is_implicit else (diffrax.Tsit5(), 16**5 - 1)
-    options: dict[str, Any] = dict(
-        saveat=at, stepsize_controller=controller, max_steps=max_steps, throw=False
-    )
-    adjoint = diffrax.DirectAdjoint()  # the only one with both modes of derivative
-    return diffrax.diffeqsolve(term, solver, 0, times[-1], None, x0, adjoint=adjoint, **options).ys
+    options: dict[str, Any] = dict(saveat=at, stepsize_controller=controller, max_steps=10**6, throw=False)
+    return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, times[-1], None, x0, **options).ys
