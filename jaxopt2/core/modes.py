@@ -37,9 +37,8 @@ def _tried(jaxpr: Any, first: int, leaves: int) -> Modes:
             traced = jax.make_jaxpr(call)(*(var.aval for var in jaxpr.invars))
         except (TypeError, ValueError, NotImplementedError):
             return False
-        return all(
-            eqn.primitive.name != "custom_lin" for eqn in equations(traced)
-        )  # which fails only when run
+        # A custom_vjp in forward mode leaves this, which fails only when run.
+        return all(eqn.primitive.name != "custom_lin" for eqn in equations(traced))
 
     if works(lambda f, x: jax.jvp(jax.grad(f), (x,), (x,))):
         return Modes()
