@@ -70,7 +70,6 @@ class Modes(NamedTuple):
 
     reverse: bool = True
     second: bool = True  # forward mode over the gradient
-    is_plain: bool = True  # it has no open-ended loop or foreign code, so a derivative is quick to compile
 
 
 class Objective(Node):

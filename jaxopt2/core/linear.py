@@ -1,7 +1,6 @@
 """The linear system behind an implicit derivative. A singular one gives NaN."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -65,42 +64,3 @@ def conjugate_gradient(operator: Linear, b: Array, digits: float) -> Array:
     start = (0, jnp.zeros_like(b), b, b, dot(b, b), jnp.zeros((), b.dtype))
     _, x, _, _, squares, _ = jax.lax.while_loop(running, iterate, start)
     return jnp.where(squares <= goal, x * size, jnp.nan)
-
-
-class Residual(NamedTuple):
-    x: Array
-    residual: Array
-    products: Array
-    is_flat: Array  # the residual is a direction of no curvature, or of negative curvature
-    curvature: Array  # along the last residual but one; along the last if `is_flat`
-
-
-def conjugate_residual(operator: Linear, b: Array, goal: Array, flat: Array, limit: Array) -> Residual:
-    """Solve a symmetric system to a residual norm of `goal`, or until the curvature along that is below `flat`.
-
-    The residual only ever shrinks. So where there is no solution it ends as the part of b that the operator cannot
-    reach, and x stays bounded (Liu and Roosta).
-    """
-
-    def iterate(
-        carry: tuple[Residual, Array, Array, Array, Array],
-    ) -> tuple[Residual, Array, Array, Array, Array]:
-        (x, residual, products, *_), search, image, before, squares = carry
-        product = operator(residual)
-        bend = dot(residual, product)
-        search, image = residual + bend / before * search, product + bend / before * image
-        is_flat = ~(bend > flat * squares)
-        length = jnp.where(is_flat, 0, bend / dot(image, image))
-        x, residual = x + length * search, residual - length * image
-        return (
-            Residual(x, residual, products + 1, is_flat, bend / squares),
-            search,
-            image,
-            bend,
-            dot(residual, residual),
-        )
-
-    running = lambda carry: (carry[4] > goal**2) & ~carry[0].is_flat & (carry[0].products < limit)
-    zeros, one = jnp.zeros_like(b), jnp.ones((), b.dtype)
-    start = Residual(zeros, b, jnp.int32(0), jnp.bool_(False), one), zeros, zeros, one, dot(b, b)
-    return jax.lax.while_loop(running, iterate, start)[0]

@@ -65,7 +65,7 @@ class StepRule(Node):
         )
 
 
-def decreased(origin: Trial, trial: Trial, c1: Array, noise: Array) -> Array:
+def _decreased(origin: Trial, trial: Trial, c1: Array, noise: Array) -> Array:
     """Sufficient decrease. Where rounding hides it, the slopes decide, as they would for a parabola."""
     change = trial.value - origin.value
     by_slopes = trial.slope <= (2 * c1 - 1) * origin.slope
@@ -93,7 +93,7 @@ class Halving(StepRule):
 
     def accepts(self, search: Search, trial: Trial, noise: Array, eps: float) -> Array:
         finite = jnp.isfinite(trial.value + trial.slope)
-        return finite if self.c1 is None else decreased(search.origin, trial, self.c1, noise)
+        return finite if self.c1 is None else _decreased(search.origin, trial, self.c1, noise)
 
     def observe(self, search: Search, trial: Trial, noise: Array, eps: float) -> Search:
         return _concluded(search, self.accepts(search, trial, noise, eps), jnp.bool_(False), trial.step / 2)
@@ -112,13 +112,14 @@ class Wolfe(StepRule):
     def judge(self, search: Search, trial: Trial, noise: Array, eps: float) -> tuple[Array, Array]:
         """Whether the trial is too short, and whether it is too long."""
         flat = -jnp.maximum(self.c2, min(100 * eps, 1e-4)) * search.origin.slope
-        too_long = ~decreased(search.origin, trial, self.c1, noise)
+        too_long = ~_decreased(search.origin, trial, self.c1, noise)
         if self.interpolate:  # a rise since `low` means that a minimum was passed
             too_long |= trial.value > search.low.value + noise
         if self.strong:
-            too_long |= (trial.slope > flat) & ~(
+            is_relaxed = (
                 self.interpolate & (self.c1 > 0) & (search.trials >= STRONG_TRIALS)
-            )
+            )  # not for `exact`
+            too_long |= (trial.slope > flat) & ~is_relaxed
         return ~too_long & (trial.slope < -flat) & (trial.step < search.limit), too_long
 
     def accepts(self, search: Search, trial: Trial, noise: Array, eps: float) -> Array:
@@ -205,7 +206,7 @@ def wolfe(
     """Bracket a step with φ(η) ≤ φ(0) + c1·η·φ′(0) and φ′(η) ≥ c2·φ′(0), or |φ′(η)| ≤ c2·|φ′(0)| if `strong`.
 
     Trials come from cubic interpolation, or else from doubling and bisection. The first is `initial_step`,
-    by default one that suits the scale of the problem.
+    by default one that suits the scale of the problem. After four interpolated trials the weak conditions will do.
 
     >>> textbook = jo.line_search.wolfe(0.1, 0.9, strong=False, interpolate=False, initial_step=1.0)
     >>> f = lambda x: -x + 100 * jnp.maximum(x - 0.8, 0) ** 2

@@ -1,4 +1,4 @@
-"""The iteration loop of a solve: iterate until a pause, review the point, and stop or go on."""
+"""The iteration loop of a solve: iterate until a pause, probe, and stop, restart or go on."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,14 +13,6 @@ from jaxopt2.core.status import Status
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.descent.stepper import Mode, Stepper
 from jaxopt2.descent.stopping import Stopping, Watch
-from jaxopt2.descent.verdict import Verdict
-
-TURNS = 200  # evaluations in one review
-RESTARTS = 2  # in a row without progress
-FIRST_PRODUCTS, PRODUCTS_PER_STEP = (
-    4000,
-    20,
-)  # the first review's budget, and that of all for each of `max_steps`
 
 
 class Solve(NamedTuple):
@@ -40,9 +32,7 @@ class Solver(Node):
     stopping: Stopping
     max_steps: Array
     max_evaluations: Array | None = None
-    hand_over: Array | None = None  # the steps after which a slow method gives way to Newton's
     reports_last: bool = static(default=False)  # iterate, and not the best, when the budget runs out
-    at_once: int = static(default=64)  # Hessian-vector products
 
     def first_point(self, x0: Array) -> tuple[Point, Array]:
         box = self.stepper.bounds()
@@ -65,123 +55,70 @@ class Solver(Node):
     def init(self, x0: Array) -> Solve:
         point, evaluations = self.first_point(x0)
         method = self.stepper.start(self.objective, point)
-        watch, status = (
-            self.stopping.begin(point),
-            jnp.where(self.is_met(point, method), Status.CONVERGED, Status.RUNNING),
+        watch, status = self.stopping.begin(
+            point, self.stepper.residual(point, method), self.stepper.sees_saddle(method)
         )
-        status = jnp.int32(jnp.where(point.is_finite, status, Status.NON_FINITE))
         best = None if self.stepper.monotone else point
         return tree.strengthen(
             Solve(point, best, method, watch, status, jnp.int32(0), evaluations, jnp.zeros((), x0.dtype))
         )
 
-    def is_met(self, point: Point, method: PyTree) -> Array:
-        return self.stopping.is_met(self.stepper.residual(point, method), self.stepper.sees_saddle(method))
-
     def has_budget(self, s: Solve, stop: Array) -> Array:
         return (s.steps < stop) & (self.max_evaluations is None or s.evaluations < self.max_evaluations)
 
     def is_stepping(self, s: Solve, stop: Array) -> Array:
-        return (s.status == Status.RUNNING) & ~s.watch.paused & self.has_budget(s, stop)
+        return (s.status == Status.RUNNING) & ~s.watch.pulse.paused & self.has_budget(s, stop)
 
-    def is_paused(self, s: Solve, stop: Array) -> Array:
-        return (s.status == Status.RUNNING) & s.watch.paused & self.has_budget(s, stop)
+    def is_paused(self, s: Solve) -> Array:
+        return (s.status == Status.RUNNING) & s.watch.pulse.paused
 
     def trip(self, s: Solve, active: Array, lockstep: bool) -> Solve:
         move = self.stepper.trip(self.objective, s.point, s.method, active, lockstep)
-        point, steps = move.point, s.steps + move.moved
-        is_slow = (
-            False
-            if self.hand_over is None
-            else steps - s.watch.reviewed_at >= jnp.maximum(self.hand_over, s.watch.reviewed_at)
+        point, residual = move.point, self.stepper.residual(move.point, move.state)
+        due = (s.steps % 16 == 0) | (move.evaluations > 8)
+        pulse, runaway = self.stopping.observe(
+            *jax.lax.stop_gradient((s.watch, s.point, point, residual)), move.failed, due
         )
-        residual = self.stepper.residual(point, move.state)
-        watch = self.stopping.observe(
-            *jax.lax.stop_gradient((s.watch, point, residual)), move.failed | is_slow
+        met = self.stopping.is_met(residual, self.stepper.sees_saddle(move.state))
+        status = jnp.where(
+            met, Status.CONVERGED, jnp.where(runaway, Status.UNBOUNDED, self.stepper.fault(move.state))
         )
-        status = jnp.where(self.is_met(point, move.state), Status.CONVERGED, self.stepper.fault(move.state))
         if not self.stepper.stays_finite:
             status = jnp.where(point.is_finite, status, Status.NON_FINITE)
         if lockstep:
-            unchanged = s.watch._replace(x0=None), s.status
-            watch, status = tree.select(
-                move.moved | move.failed, (watch._replace(x0=None), status), unchanged
-            )
-        best = s.best and tree.select(point.is_finite & (point.value < s.best.value), point, s.best)
-        step_size = jnp.where(move.moved, move.step_size, s.step_size)
-        watch, evaluations = watch._replace(x0=s.watch.x0), s.evaluations + move.evaluations
-        return tree.cast_like(Solve(point, best, move.state, watch, status, steps, evaluations, step_size), s)
-
-    def review(self, s: Solve, active: Array) -> Solve:
-        """Newton's method gives a verdict, or a better point to restart from. All of it counts as one step."""
-        stepper, watch = self.stepper, s.watch
-        start = (
-            s.point
+            pulse, status = tree.select(move.moved | move.failed, (pulse, status), (s.watch.pulse, s.status))
+        watch = s.watch._replace(pulse=pulse)
+        best = (
+            None
             if s.best is None
-            else tree.select(
-                s.best.value < s.point.value - self.objective.eps**0.5 * jnp.abs(s.point.value),
-                s.best,
-                s.point,
-            )
+            else tree.select(point.is_finite & (point.value < s.best.value), point, s.best)
         )
-        verdict = Verdict(
-            *stepper.smooth_part(self.objective, start, s.method), watch.x0, watch.value0, self.at_once
-        )
-        found = verdict.review(
-            start.x,
-            jnp.where(active, jnp.maximum(FIRST_PRODUCTS, watch.products), 0),
-            TURNS
-            if self.max_evaluations is None
-            else jnp.minimum(TURNS, self.max_evaluations - s.evaluations),
-        )
-        point, status, fall = found.point, found.status, watch.reviewed_value - start.value
-        if self.stopping.tol is not None or stepper.has_own_gradient:
-            point = stepper.evaluate(self.objective, point.x)
-        if self.stopping.tol is not None:
-            status = jnp.where(
-                (status == Status.CONVERGED) | (status == Status.UNVERIFIED), Status.STALLED, status
-            )
-            status = jnp.where(
-                self.stopping.is_met(stepper.residual(point, s.method), jnp.bool_(False)),
-                Status.CONVERGED,
-                status,
-            )
-
-        has_progressed = (found.gain > 0) | (fall > self.objective.eps**0.75 * jnp.abs(start.value))
-        reviews, products = jnp.where(has_progressed, 0, watch.reviews) + 1, watch.products + found.products
-        is_taken = active & point.is_finite
-        if stepper.is_foreign:  # it is only polished, or a rate that cannot converge would seem to
-            is_near = found.gain <= self.objective.eps**0.5 * (watch.value0 - start.value)
-            is_taken &= is_near & (status != Status.RUNNING)
-            status, reviews = (
-                jnp.where(is_near | (status == Status.UNBOUNDED), status, Status.RUNNING),
-                watch.reviews + 1,
-            )
-        status = jnp.where((status == Status.STALLED) & (reviews <= RESTARTS), Status.RUNNING, status)
-        is_spent = (products - FIRST_PRODUCTS) // PRODUCTS_PER_STEP > self.max_steps
-        status = jnp.where((status == Status.RUNNING) & is_spent, Status.MAX_STEPS, status)
-        status = jnp.where(
-            (status == Status.RUNNING) & (reviews > RESTARTS + 1) & (not stepper.is_foreign),
-            Status.STALLED,
-            status,
-        )
-        is_taken &= (status != Status.RUNNING) | (not stepper.is_foreign)
-
-        point = tree.select(is_taken, point, s.point)
-        moved = jnp.any(point.x != s.point.x)
-        again = self.stopping.begin(point)._replace(
-            x0=watch.x0, value0=watch.value0, reviews=reviews, reviewed_at=s.steps, products=products
-        )
-        watch, status = tree.select(active, (again, status), (watch, s.status))
+        step_size = jnp.where(move.moved, move.step_size, s.step_size)
         new = Solve(
             point,
-            s.best and tree.select(point.value < s.best.value, point, s.best),
-            stepper.restart(point, s.method, found.units, active & (status == Status.RUNNING)),
+            best,
+            move.state,
             watch,
             status,
-            s.steps + moved,
-            s.evaluations + found.evaluations,
-            jnp.where(moved, 1, s.step_size),
+            s.steps + move.moved,
+            s.evaluations + move.evaluations,
+            step_size,
+        )
+        return tree.cast_like(new, s)
+
+    def review(self, s: Solve) -> Solve:
+        stepper, active = self.stepper, self.is_paused(s)
+        probe = stepper.evaluate(
+            self.objective, stepper.feasible(self.stopping.probe(s.watch, s.point, stepper.bounds()))
+        )
+        residual = stepper.residual(s.point, s.method)
+        found = self.stopping.review(s.watch, s.point, residual, probe, stepper.sees_saddle(s.method))
+        found = jax.lax.stop_gradient(found)
+        point = tree.select(active & found.escape, probe, s.point)
+        method = stepper.restart(point, s.method, found.units, active & found.restart)
+        watch, status = tree.select(active, (found.watch, found.status), (s.watch, s.status))
+        new = s._replace(
+            point=point, method=method, watch=watch, status=status, evaluations=s.evaluations + active
         )
         return tree.cast_like(new, s)
 
@@ -189,16 +126,13 @@ class Solver(Node):
         """Go on for at most `budget` iterations."""
         stop = self.budget_end(s, budget)
         trip = lambda s: self.trip(s, jnp.bool_(True), lockstep=False)
-        review = lambda s: self.review(s, self.is_paused(s, stop))
-        return alternate(
-            lambda s: self.is_stepping(s, stop), trip, lambda s: self.is_paused(s, stop), review, s
-        )
+        return alternate(lambda s: self.is_stepping(s, stop), trip, self.is_paused, self.review, s)
 
     def budget_end(self, s: Solve, budget: Array) -> Array:
         return s.steps + jnp.minimum(budget, self.max_steps - s.steps)
 
     def is_finished(self, s: Solve) -> Array:
-        return (s.status != Status.RUNNING) | ~self.has_budget(s, self.max_steps)
+        return (s.status != Status.RUNNING) | ~(self.has_budget(s, self.max_steps) | s.watch.pulse.paused)
 
     def outcome(self, s: Solve) -> tuple[Point, Array]:
         """The point to return, which after a failure is the best one seen, and the status."""

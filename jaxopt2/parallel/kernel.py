@@ -76,18 +76,6 @@ class Kernel(Node):
     def from_format_1(self, lanes: PyTree, results: PyTree) -> PyTree:
         return results
 
-    def state_in_format_1(self, like: PyTree) -> PyTree:
-        """How that laid out a state `like` this."""
-        return like
-
-    def state_from_format_1(self, state: PyTree) -> PyTree:
-        return state
-
-    @property
-    def replays_format_1(self) -> bool:
-        """If not, since the algorithm has changed, `is_consistent` alone vouches for such work."""
-        return True
-
 
 def spread_over(count: int) -> np.ndarray:
     return np.unique(np.linspace(0, count - 1, WITNESSES).round().astype(int))

@@ -29,8 +29,7 @@ def recover(job: Job, store: Store, identity: Identity, description: dict[str, A
     if is_old:
         pieces = [_from_format_1(job, piece) if piece.arrays else piece for piece in pieces]
     begun = sorted((piece for piece in pieces if piece.arrays), key=lambda piece: piece.left)[:AUDITED]
-    can_replay = not is_old or job.kernel.replays_format_1 or "method" in maybe
-    findings = {piece.first: job.devices.least(audit(job, piece, can_replay))[0] for piece in begun}
+    findings = {piece.first: job.devices.least(audit(job, piece))[0] for piece in begun}
     if Finding.DIFFERENT in findings.values() and not (is_old and identity.amended):
         _refuse(store, " or ".join(maybe) or "what its functions compute")
     if set(findings.values()) - {Finding.SAME}:
@@ -48,11 +47,7 @@ def recover(job: Job, store: Store, identity: Identity, description: dict[str, A
 
 
 def _from_format_1(job: Job, piece: Piece) -> Piece:
-    like = job.kernel.state_in_format_1(job.state) if piece.left else job.kept
-    piece, structure = format1.with_later_fields(piece, like), jax.tree.structure(like)
-    if piece.left and len(piece.arrays) == len(jax.tree.leaves(like)):
-        state = job.kernel.state_from_format_1(jax.tree.unflatten(structure, piece.arrays))
-        return piece._replace(arrays=jax.tree.leaves(state))
+    piece = format1.with_later_fields(piece, job.state if piece.left else job.kept)
     if piece.left or (results := job.unflatten(piece)) is None:
         return piece
     lanes = jax.tree.map(lambda a: a[piece.first : piece.stop], job.lanes)

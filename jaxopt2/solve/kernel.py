@@ -11,12 +11,10 @@ import numpy as np
 from jaxopt2 import parallel
 from jaxopt2.core import loops, tree
 from jaxopt2.core.cache import Jitted
-from jaxopt2.core.frozen import Frozen
 from jaxopt2.core.node import static
 from jaxopt2.core.status import Status
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.descent.loop import Solve, alternate
-from jaxopt2.descent.stopping import Watch
 from jaxopt2.solve import derivatives
 from jaxopt2.solve.result import Result
 from jaxopt2.solve.task import Task
@@ -51,7 +49,7 @@ class Solves(parallel.Kernel):
 
     def advance(self, lanes: Lane, state: tuple[Solve, Result], budget: Array) -> tuple[PyTree, Array]:
         shared = self.task.solver()  # enough for what does not evaluate the function
-        active = lambda lanes, s: shared.is_stepping(s, lanes[1]) | shared.is_paused(s, lanes[1])
+        active = lambda lanes, s: shared.is_stepping(s, lanes[1]) | shared.is_paused(s)
         together = functools.partial(_together, self.task, self.block)
         alone = functools.partial(_alone, self.task)
 
@@ -113,19 +111,6 @@ class Solves(parallel.Kernel):
         result = stored if isinstance(stored, Result) else stored[1]
         return not np.any(_is_off(self, lanes, result.x, result.value))
 
-    def state_in_format_1(self, like: tuple[Solve, Result]) -> PyTree:
-        return like[0]._replace(watch=[like[0].status] * 12), like[1]  # type: ignore[arg-type]
-
-    def state_from_format_1(self, state: PyTree) -> tuple[Solve, Result]:
-        x0, value0, _, _, restart_value, _, _, lowest_value, lowest_norm, _, _, paused = state[0].watch
-        zeros = [np.zeros_like(state[0].steps)] * 4
-        watch = Watch(x0, value0, restart_value, lowest_value, lowest_norm, *zeros, paused)  # type: ignore[call-arg]
-        return state[0]._replace(watch=watch), state[1]
-
-    @property
-    def replays_format_1(self) -> bool:
-        return isinstance(self.task.method, Frozen)
-
 
 @Jitted
 def _is_off(kernel: Solves, lanes: Lane, xs: PyTree, values: Array) -> Array:
@@ -145,12 +130,12 @@ def _together(
     """One evaluation per trip, so that no solve waits for another's line search."""
     (each, stop), shared = lanes, task.solver()
     trip = jax.vmap(lambda each, s, on: task.of_lane(each).solver().trip(s, on, lockstep=True))
-    review = jax.vmap(lambda each, s, on: task.of_lane(each).solver().review(s, on))
+    review = jax.vmap(lambda each, s: task.of_lane(each).solver().review(s))
     return alternate(
         lambda s: jnp.sum(shared.is_stepping(s, stop) & real) > floor,
         lambda s: loops.repeat(lambda s: trip(each, s, shared.is_stepping(s, stop)), s, block),
-        lambda s: jnp.any(shared.is_paused(s, stop)),
-        lambda s: review(each, s, shared.is_paused(s, stop)),
+        lambda s: jnp.any(shared.is_paused(s)),
+        lambda s: review(each, s),
         s,
     )
 

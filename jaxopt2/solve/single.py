@@ -130,7 +130,7 @@ def inline(
         result = (
             derivatives.implicit(inputs[0], state)
             if derivative == "implicit"
-            else derivatives.unrolled(*inputs, state, max_steps)
+            else derivatives.unrolled(*inputs, max_steps)
         )
         return result.replace(history=path)
 
