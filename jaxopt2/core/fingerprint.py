@@ -17,7 +17,8 @@ from jaxopt2.core.tree import is_key
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 OPEN_ENDED = ("while", "callback", "ffi")
 JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
-HIGHEST_ORDER = MOST_ARGUMENTS = 3
+HIGHEST_ORDER = 3
+MOST_ARGUMENTS = 3  # of a rule that is traced for every subset of them
 
 
 class Fingerprint(NamedTuple):

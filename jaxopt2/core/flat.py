@@ -92,24 +92,23 @@ class Objective(Node):
         return Point(x, value, grad.astype(x.dtype))
 
     def hessian(self, x: Array) -> Array:
-        return jax.vmap(self.curved_at(x, self.eps)[1])(jnp.eye(len(x), dtype=x.dtype))
+        return jax.vmap(self.hessian_times(x))(jnp.eye(len(x), dtype=x.dtype))
 
-    def curved_at(self, x: Array, precision: Array) -> tuple[Point, Callable[[Array], Array]]:
-        """The point, and products with its Hessian: if need be, by differences that suit this `precision`."""
-        if self.modes.second:
-            gradient = lambda x: ((point := self.at(x)).grad, point)
-            if not self.modes.reverse:  # nor can a loop be split into its linear part and the rest
-                return self.at(x), lambda v: jax.jvp(gradient, (x,), (v,), has_aux=True)[1]
-            _, times, point = jax.linearize(gradient, x, has_aux=True)
-            return point, times
+    def hessian_times(self, x: Array) -> Callable[[Array], Array]:
+        """Products with the Hessian at x: if need be, by central differences."""
+        gradient, eps = lambda x: self.at(x).grad, self.eps
+        if self.modes.second and self.modes.reverse:
+            return jax.linearize(gradient, x)[1]
+        if self.modes.second:  # a loop cannot be split into its linear part and the rest
+            return lambda v: jax.jvp(gradient, (x,), (v,))[1]
 
         def differenced(v: Array) -> Array:
-            size = jnp.max(jnp.abs(v) / jnp.where(x == 0, 1, jnp.maximum(jnp.abs(x), precision ** (1 / 6))))
-            step = precision ** (1 / 3) / jnp.where(size > 0, size, 1)
-            ahead, behind = jax.lax.map(lambda h: self.at(x + h * v).grad, jnp.stack([step, -step]))
+            size = jnp.max(jnp.abs(v) / jnp.where(x == 0, 1, jnp.maximum(jnp.abs(x), eps ** (1 / 6))))
+            step = eps ** (1 / 3) / jnp.where(size > 0, size, 1)
+            ahead, behind = jax.lax.map(lambda h: gradient(x + h * v), jnp.stack([step, -step]))
             return (ahead - behind) / (2 * step)
 
-        return self.at(x), differenced
+        return differenced
 
 
 def dot(a: Array, b: Array) -> Array:

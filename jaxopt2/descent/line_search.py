@@ -116,9 +116,8 @@ class Wolfe(StepRule):
         if self.interpolate:  # a rise since `low` means that a minimum was passed
             too_long |= trial.value > search.low.value + noise
         if self.strong:
-            is_relaxed = (
-                self.interpolate & (self.c1 > 0) & (search.trials >= STRONG_TRIALS)
-            )  # not for `exact`
+            # `exact`, whose c1 is 0, stays strong.
+            is_relaxed = self.interpolate & (self.c1 > 0) & (search.trials >= STRONG_TRIALS)
             too_long |= (trial.slope > flat) & ~is_relaxed
         return ~too_long & (trial.slope < -flat) & (trial.step < search.limit), too_long
 

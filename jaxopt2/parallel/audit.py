@@ -63,9 +63,9 @@ def _nudged(leaf: PyTree) -> PyTree:
 
 def _finding(stored: dict[str, PyTree], ours: dict[str, PyTree], nudged: dict[str, PyTree]) -> Finding:
     """A chaotic job agrees with anything to within its noise, so that counts only if the "params" are steady."""
-    stored, ours, nudged = dict(stored), dict(ours), dict(nudged)
-    old, new, _ = (1 + evidence.pop("counts", 0) for evidence in (stored, ours, nudged))
-    compared = jax.tree.map(_Comparison.of, stored, ours, nudged)
+    old, new = 1 + stored.get("counts", 0), 1 + ours.get("counts", 0)
+    names = stored.keys() - {"counts"}
+    compared = {name: jax.tree.map(_Comparison.of, stored[name], ours[name], nudged[name]) for name in names}
     parts = lambda part: jax.tree.leaves(part, is_leaf=lambda node: isinstance(node, _Comparison))
     if any(part.is_apart for part in parts(compared)):
         return Finding.DIFFERENT
