@@ -91,6 +91,12 @@ def exploded(**options):
     return runs.diverged, runs.final
 
 
+def drawn(**options):
+    init = lambda x: 1 + jax.random.uniform(jax.random.key(0))
+    method = optax.GradientTransformation(init, lambda g, scale, params=None: (-0.001 * scale * g, scale))
+    return jo.simulate(tiny(), method, [0, 0], steps=300, runs=9, **options).final
+
+
 def run_halfway(run, directory, monkeypatch):
     """Leave a checkpoint with lanes that are finished, under way and waiting."""
 
@@ -149,15 +155,16 @@ def test_another_plan_takes_up_a_checkpoint(run, tmp_path, monkeypatch, lanes_ru
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in STORED.glob("format-*.zip")))
 def test_every_later_release_takes_up_a_checkpoint(name, tmp_path, lanes_run):
-    """Each was left with a third of its lanes waiting, unless it is finished. In format 1 all runs shared their
-    optimiser's noise, so that work is done again."""
+    """Each was left with a third of its lanes waiting, unless it is finished. Where all runs shared their
+    optimiser's random numbers, the work is done again."""
     run, directory = globals()[name.split("-")[2]], unpacked(name, tmp_path / "with [brackets]")
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "checkpoint")
         resumed = run(checkpoint=directory)
     assert_close(resumed, run())
     assert_identical(run(checkpoint=directory), resumed)
-    is_redone, count = name == "format-1-swept", len(np.ravel(resumed[1])) if run in (swept, solved) else 9
+    is_redone = name in ("format-1-swept", "format-2-drawn-finished")
+    count = len(np.ravel(resumed[1])) if run in (swept, solved) else 9
     assert (
         any("done again" in str(w.message) for w in caught) == any(directory.glob("*.replaced")) == is_redone
     )
@@ -244,6 +251,17 @@ def test_one_changed_entry_of_a_closed_over_table_is_another_job(tmp_path, upgra
     upgrade()
     with pytest.raises(ValueError, match="another job, which differs in problem"):
         run()
+
+
+def test_a_change_that_touches_few_runs_is_not_missed(tmp_path, upgrade):
+    def run(limit, **options):
+        problem = jo.Stream(lambda x, y: x * y.clip(-limit, limit), lambda key, _: jax.random.cauchy(key))
+        return jo.simulate(problem, jo.sgd(0.1), 0.0, steps=5, runs=3000, **options).final
+
+    assert 0 < np.sum(run(3e3) != run(1e9, checkpoint=tmp_path)) < 10
+    upgrade()
+    with pytest.warns(UserWarning, match="done again"):
+        assert_identical(run(3e3, checkpoint=tmp_path), run(3e3))
 
 
 def test_one_solve_of_a_changed_callback_is_not_missed(tmp_path):

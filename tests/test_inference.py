@@ -225,6 +225,58 @@ def test_fisher_errors_are_refused_where_they_do_not_hold(make, word):
         inference.standard_errors(problem, jo.minimize(problem, [0.5, -0.5]).x, "fisher")
 
 
+def few_rows(name):
+    """A negative log-likelihood as users write it, with constants dropped, and its data."""
+    if name == "logit":
+        return bernoulli, tuple(map(np.asarray, load("spector")))
+    rng, stats = np.random.default_rng(0), jax.scipy.stats
+    X, trials = np.c_[np.ones(25), rng.normal(size=25)], rng.integers(5, 60, 25)
+    mean, line = np.exp(X @ [0.3, 0.6]), lambda p, row: row[0] @ p[:2]
+    loss, *outcome = {
+        "poisson": (lambda p, r: jnp.exp(line(p, r)) - r[1] * line(p, r), rng.poisson(mean)),
+        "binomial": (
+            lambda p, r: r[2] * jax.nn.softplus(line(p, r)) - r[1] * line(p, r),
+            rng.binomial(trials, mean / (1 + mean)),
+            trials,
+        ),
+        "one-hot": (
+            lambda p, r: -jax.nn.log_softmax(jnp.array([0, line(p, r), p[2]])) @ r[1],
+            np.eye(3)[rng.integers(3, size=25)],
+        ),
+        "student": (
+            lambda p, r: -stats.t.logpdf(r[1], 4, line(p, r), jnp.exp(p[2])),
+            np.log(mean) + rng.standard_t(4, 25) / 100,
+        ),
+        "lognormal": (
+            lambda p, r: p[2] + (jnp.log(r[1]) - line(p, r)) ** 2 / 2 / jnp.exp(2 * p[2]),
+            mean * rng.lognormal(size=25),
+        ),
+    }[name]
+    return loss, (X, *outcome)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("logit", 4), ("poisson", 2), ("binomial", 2), ("one-hot", 3), ("student", 3), ("lognormal", 3)],
+)
+def test_on_few_rows_a_likelihood_is_told_from_a_multiple_of_it(name, size):
+    loss, data = few_rows(name)
+    problem = jo.FiniteSum(loss, data)
+    x = jo.minimize(problem, np.zeros(size)).x
+    expected = np.linalg.inv(problem.n * jax.jit(jax.hessian(problem))(x))
+    np.testing.assert_allclose(inference.covariance(problem, x, "fisher"), expected, 1e-6, 1e-15)
+    for factor in (2, 0.8):
+        with pytest.raises(ValueError, match="log-likelihood.*sandwich"):
+            inference.covariance(jo.FiniteSum(lambda *a, c=factor: c * loss(*a), data), x, "fisher")
+
+
+def test_a_robust_loss_with_no_scale_is_no_likelihood_for_being_a_density():
+    rng = np.random.default_rng(1)
+    problem = jo.FiniteSum(lambda m, y: jnp.log(jnp.cosh(y - m)), rng.normal(size=12))
+    with pytest.raises(ValueError, match="few rows"):
+        inference.covariance(problem, jo.minimize(problem, 0.0).x, "fisher")
+
+
 def test_fisher_errors_of_counted_rows_and_of_a_model_taken_on_trust():
     X, y, _ = logistic_sample()
     counts = 1 + np.arange(200) % 3

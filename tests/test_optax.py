@@ -195,6 +195,41 @@ def test_each_run_has_its_own_optimiser_noise(optimizer):
     assert abs(np.corrcoef(run(runs=4000, key=1).final[:, 0], many.final[:, 0])[0, 1]) < 0.1
 
 
+def kicked(key, wrap):
+    """Its first step is what `init` drew."""
+
+    def init(params):
+        first, second = jax.random.split(key())
+        return jax.random.normal(first), jax.random.normal(second)
+
+    return optax.GradientTransformation(
+        wrap(init), lambda g, state, params=None: (state[0] - state[1], state)
+    )
+
+
+@pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
+@pytest.mark.parametrize("wrap", [lambda init: init, jax.jit], ids=["plain", "jit"])
+def test_each_run_has_its_own_draws_in_init(make, wrap):
+    problem = jo.FiniteSum(lambda x, row: x * row, [1.0])
+    final = jo.simulate(problem, kicked(lambda: make(3), wrap), 0.0, steps=1, runs=4000).final
+    assert np.var(final) == pytest.approx(2, rel=0.1)
+    first, second = (jo.sampling.optimizer_key(0, 7, own) for own in jax.random.split(make(3)))
+    assert_allclose(final[7], jax.random.normal(first) - jax.random.normal(second), rtol=1e-5)
+
+
+def test_draws_in_init_that_cannot_be_reached_are_refused():
+    hidden = lambda init: lambda x: jax.lax.cond(x < 1, init, lambda x: (x, x), x)
+    problem = jo.FiniteSum(lambda x, row: x * row, [1.0])
+    with pytest.raises(ValueError, match="optimizer's init makes a key"):
+        jo.simulate(problem, kicked(lambda: jax.random.key(0), hidden), 0.0, steps=1, runs=2)
+
+
+def test_a_noisy_solve_is_the_same_alone_or_as_one_of_many():
+    options = dict(method=optax.noisy_sgd(0.05, key=0), max_steps=20)
+    many = jo.minimize_many(tiny(), np.eye(2), **options)
+    assert_allclose(many.x[1], jo.minimize(tiny(), [0, 1], **options).x, rtol=1e-5)
+
+
 def test_a_counter_is_not_taken_for_a_key():
     count = lambda grads, n, params=None: ((n + 1).astype(float), n + 1)
     counter = optax.GradientTransformation(lambda _: jnp.zeros(2, jnp.uint32), count)

@@ -167,6 +167,31 @@ def test_a_finite_blow_up_is_divergence_in_any_units(x_unit, y_unit, keep_final,
     assert np.sum(growth > 1e12) > 10 and np.sum(growth < 1e8) > 10
 
 
+@pytest.mark.parametrize("steps", [400, 3000], ids=["under an epoch", "over"])
+def test_a_blow_up_on_rare_rows_is_divergence(steps):
+    """One column is 0 but in three rows, each visit to which multiplies its coefficient's error by −1249.
+
+    None of the three holds an extreme entry of the data.
+    """
+    X = np.c_[np.ones(2000), np.zeros((2000, 2))]
+    X[[11, 700, 1500], 1], X[[5, 6], 2] = 250, (300, -300)
+    loss = lambda b, row: (row[0][:2] @ b - row[1]) ** 2
+    problem = jo.FiniteSum(loss, (X, np.ones(2000)))
+    runs = jo.simulate(problem, jo.sgd(0.01), [0, 0], steps=steps, runs=500)
+    with np.errstate(invalid="ignore"):
+        growth = np.mean((np.asarray(runs.final, float) @ X[:, :2].T - 1) ** 2, axis=1)
+    assert np.all(runs.diverged[~(growth < 1e11)]) and not np.any(runs.diverged[growth < 1e8])
+    assert np.sum((growth > 1e11) & (growth < 1e30)) > 0 and np.sum(growth < 1e8) > 0
+
+
+def test_a_loss_that_explodes_on_one_row_is_divergence_even_if_no_run_draws_it():
+    X = np.where(np.arange(20_000) == 7, 60.0, 1.0)[:, None]
+    run = lambda problem: jo.simulate(problem, jo.sgd(0.05), [0.0], steps=200, runs=8).diverged
+    problem = jo.problems.poisson(X, np.full(20_000, 2))
+    assert run(problem).all() and jax.jit(run)(problem).all()
+    assert not run(jo.problems.poisson(X, np.full(20_000, 2), weights=X[:, 0] == 1)).any()
+
+
 RARE = np.where(np.arange(1000) % 50, 0, 1e9)
 
 

@@ -18,6 +18,12 @@ def equations(jaxpr: Any) -> Iterator[Any]:
             yield from equations(inner)
 
 
+def is_random(eqn: Any) -> bool:
+    """Whether it draws random numbers, at any depth."""
+    inner = (part for jaxpr in core.jaxprs_in_params(eqn.params) for part in equations(jaxpr))
+    return any(part.primitive.name in DRAWS for part in (eqn, *inner))
+
+
 class Flow:
     def __init__(self, jaxpr: Any, inputs: list[Sources] | None = None):
         inputs = [Sources([i]) for i in range(len(jaxpr.invars))] if inputs is None else inputs

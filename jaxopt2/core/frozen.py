@@ -72,7 +72,8 @@ def _init(source: Any, setting: PyTree, params: PyTree) -> PyTree:
 def _update(
     source: Any, setting: PyTree, grads: PyTree, state: PyTree, params: PyTree, value: Array, value_fn: Any
 ) -> tuple[PyTree, PyTree]:
-    updates, new = conventions.update(_rule(source, setting), grads, state, params, value, value_fn)
+    rule = _rule(source, setting).unchained()
+    updates, new = conventions.update(rule, grads, state, params, value, value_fn)
     checks.same_shape("its updates", updates, "x0", params)
     checks.same_shape("its new state", new, "its first", state)
     return updates, tree.cast_like(new, state)

@@ -40,6 +40,10 @@ class Rule(Node):
         """If not, an eager `update` can be one compiled call."""
         return True
 
+    def unchained(self) -> "Rule":
+        """This rule for a driver that applies its updates as they are, which may save it some work."""
+        return self
+
     def optimizer(self) -> Optimizer:
         """The optax transformation, which is a pytree of the hyper-parameters."""
         return Optimizer(Init(self), self)  # type: ignore[arg-type]

@@ -1,86 +1,152 @@
 """Runs that have blown up while still finite.
 
 Size alone cannot tell, since a minimiser may lie far away. The loss can, in any units. It is compared with the
-start's on rows that all runs share: a few for a first look, and more for the runs that are suspect.
+start's: first on the data's most extreme rows, and for the runs that are suspect also on every row that they drew.
 """
 
+import weakref
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt2.core import tree
+from jaxopt2.core import sharding, tree
+from jaxopt2.core.cache import Jitted
+from jaxopt2.core.tracing import is_traced
 from jaxopt2.core.tree import Array, PyTree
-from jaxopt2.problems.base import Problem
+from jaxopt2.problems.base import Batch, Problem
+from jaxopt2.problems.finite_sum import FiniteSum
 from jaxopt2.sampling.bits import U32, Words
 from jaxopt2.sampling.draws import Draws
-from jaxopt2.sampling.schemes import Independent, Scheme
+from jaxopt2.sampling.schemes import Cyclic, Scheme
 
 GROWTH, SUSPECT_GROWTH = 1e10, 1e2  # of the loss
 MOVED, FAR = 1e2, 1e4  # multiples of the start's norm, and of one more than that
-ROWS, LEAST_TURNS, MOST_TURNS = 4, 4, 256
+REACH = 1e2  # multiples of the distance at which the start's slope would bring the loss to 0
+LEAST_ROWS, LEAST_STEPS = 4, 16
 
 
-class Spaced(Scheme):
-    """Evenly spaced rows, which cost nothing to compile."""
+class Extremes(Scheme):
+    """The rows that hold each array's least and greatest entry, on which a step is most likely to be unstable."""
+
+    rows: Array
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Extremes":
+        if not isinstance(problem, FiniteSum):
+            return cls(np.zeros(LEAST_ROWS, U32))  # a stream draws this many afresh
+        if is_traced((problem.data, problem.weights)):
+            return cls(_extreme_rows(jax.lax.stop_gradient(problem.replace(loss=None))))
+        if problem not in _known:
+            with jax.core.eval_context():
+                rows = _extreme_rows(jax.tree.map(sharding.automatic, problem.replace(loss=None)))
+            _known[problem] = cls(np.asarray(rows))
+        return _known[problem]
 
     def indices(self, draws: Draws, n: int) -> Array:
-        return np.linspace(0, n - 1, ROWS).astype(U32)
+        return self.rows
 
 
-def suspects(problem: Problem, starts: PyTree, ends: PyTree, steps: Array) -> Array:
-    """Among runs along the leading axis, which have taken this many `steps`."""
-    problem, starts, ends = jax.lax.stop_gradient((problem, starts, ends))
-    moved, far = _travel(starts, ends)
-    start, change = _losses(problem, Spaced(), jnp.uint32(0), steps, starts, ends).T
-    return moved & (far | ~(jnp.abs(change) / SUSPECT_GROWTH <= start))
+# A short ensemble may cost less than one pass over the data.
+_known: weakref.WeakKeyDictionary[Problem, Extremes] = weakref.WeakKeyDictionary()
+
+
+@Jitted
+def _extreme_rows(problem: FiniteSum) -> Array:
+    columns = jax.tree.leaves((problem.without_unused().data, problem.weights))
+    tables = [jnp.real(a).reshape(problem.n, -1) for a in columns if a.size and not tree.is_key(a)]
+    rows = [row for a in tables for row in (a.min(axis=1).argmin(), a.max(axis=1).argmax())]
+    rows += list(np.linspace(0, problem.n - 1, max(LEAST_ROWS - len(rows), 0)).astype(int))
+    return jnp.stack(rows).astype(U32)
+
+
+class Seen(Scheme):
+    """The rows that runs drew, or else all in turn if there are fewer of those."""
+
+    scheme: Scheme
+    is_all: Array
+
+    def indices(self, draws: Draws, n: int) -> Array:
+        return jnp.where(self.is_all, Cyclic().indices(draws, n), self.scheme.indices(draws, n))
+
+
+class Journeys(NamedTuple):
+    """Runs along the leading axis of `starts` and `ends`, after this many `steps`."""
+
+    problem: Problem
+    extremes: Extremes
+    starts: PyTree
+    ends: PyTree
+    steps: Array
+
+    def distance(self) -> Array:
+        return _norms(tree.subtract(self.ends, self.starts))
+
+    def is_far(self) -> Array:
+        return self.distance() > FAR * (1 + _norms(self.starts))
+
+    def extreme_batch(self) -> Batch:
+        draws = Draws.of(Words(U32(0), U32(0)), jnp.zeros(1, U32), len(self.extremes.rows))
+        ticket = self.problem.draw(self.extremes, draws.at(self.steps[None] - 1))
+        return self.problem.batch(self.extremes, jax.tree.map(lambda a: a[0], ticket))
+
+
+def suspects(runs: Journeys) -> Array:
+    runs = jax.lax.stop_gradient(runs)
+    moved = runs.distance() > MOVED * _norms(runs.starts)
+    start, change = jax.vmap(_sums, (None, 0))(runs.extreme_batch(), _stacked(runs.starts, runs.ends)).T
+    return moved & (runs.is_far() | ~(jnp.abs(change) / SUSPECT_GROWTH <= start))
 
 
 class Trial(NamedTuple):
-    turns: Array
-    sums: Array  # of `_losses`, per run
+    step: Array
+    sums: Array  # of `_sums`, per run
     in_doubt: Array
-    blown_up: Array
 
 
-def blown_up(
-    problem: Problem, starts: PyTree, ends: PyTree, steps: Array, batch_size: int, suspect: Array
-) -> Array:
+def blown_up(runs: Journeys, scheme: Scheme, draws: Draws, suspect: Array) -> Array:
     """Which of the `suspect` runs have. This costs at most about what their steps did."""
-    problem, starts, ends = jax.lax.stop_gradient((problem, starts, ends))
-    _, far = _travel(starts, ends)
-    beyond = jax.tree.map(lambda start, end: 2 * end - start, starts, ends)
-    losses = lambda turn: _losses(problem, Independent(), turn, steps, starts, ends, beyond)
-    affordable = jnp.clip(steps // ROWS * float(batch_size), LEAST_TURNS, MOST_TURNS)
+    runs, scheme = jax.lax.stop_gradient((runs, scheme))
+    problem, size, far, extreme = runs.problem, draws.batch_size, runs.is_far(), runs.extreme_batch()
+    epoch = U32(-(-problem.n // size) if isinstance(problem, FiniteSum) else 2**32 - 1)
+    seen, steps = Seen(scheme, runs.steps >= epoch), jnp.minimum(runs.steps, epoch)
+    beyond = jax.tree.map(lambda start, end: 2 * end - start, runs.starts, runs.ends)
+    points = _stacked(runs.starts, runs.ends, beyond)
 
-    def turn(trial: Trial) -> Trial:
-        start, change, further = (sums := trial.sums + losses(trial.turns)).T
-        exceeds = lambda growth: ~(jnp.abs(change) / growth <= start)
+    def has_grown(sums: Array, growth: float) -> Array:
+        start, change, further = sums.T
         settling = (change <= 0) & (further >= 3 * change)  # falling, and not ever faster
-        grown = jnp.isfinite(start) & ~settling & exceeds(GROWTH) & ((start > 0) | far)
-        is_plain = grown & exceeds(GROWTH**1.5) & (start > 0) & (trial.turns >= LEAST_TURNS)
-        enough = is_plain | (trial.turns + 1 >= jnp.where(start > 0, affordable, MOST_TURNS))
-        return Trial(
-            trial.turns + 1, sums, trial.in_doubt & ~enough, jnp.where(trial.in_doubt, grown, trial.blown_up)
-        )
+        return jnp.isfinite(start) & ~settling & ~(jnp.abs(change) / growth <= start) & ((start > 0) | far)
 
-    zeros = tree.zeros_like(jax.eval_shape(losses, jnp.uint32(0)))
-    first = Trial(jnp.uint32(0), zeros, suspect, jnp.zeros_like(suspect))
-    return jax.lax.while_loop(lambda trial: trial.in_doubt.any(), turn, first).blown_up
+    def look_again(trial: Trial) -> Trial:
+        drawn = problem.draw(seen, draws.at(trial.step[None]))
+        tickets = jax.tree.map(lambda a: a[0].reshape(len(suspect), size, *a.shape[2:]), drawn)
+        more = jax.vmap(lambda ticket, points: _sums(problem.batch(seen, ticket), points))(tickets, points)
+        sums = jnp.where(trial.in_doubt[:, None], trial.sums + more, trial.sums)
+        is_plain = has_grown(sums, GROWTH**1.5) & (sums[:, 0] > 0) & (trial.step >= LEAST_STEPS)
+        return Trial(trial.step + 1, sums, trial.in_doubt & ~is_plain)
+
+    # A run is cleared if its loss has fallen, and it went about as far as the start's slope called for.
+    sums = jax.vmap(_sums, (None, 0))(extreme, points)
+    slope = _norms(jax.vmap(jax.grad(lambda x: extreme.losses(x).sum()))(runs.starts))
+    is_explained = (sums[:, 1] < 0) & (slope > 0) & (runs.distance() * slope < REACH * sums[:, 0])
+    first = Trial(jnp.uint32(0), sums, suspect & ~is_explained)
+    last = jax.lax.while_loop(lambda trial: trial.in_doubt.any() & (trial.step < steps), look_again, first)
+    return suspect & has_grown(last.sums, GROWTH)
 
 
-def _travel(starts: PyTree, ends: PyTree) -> tuple[Array, Array]:
-    """Whether each run has `MOVED`, and whether `FAR`."""
-    size, distance = (jnp.sqrt(jax.vmap(tree.squared_norm)(a)) for a in (starts, tree.subtract(ends, starts)))
-    return distance > MOVED * size, distance > FAR * (1 + size)
+def _norms(points: PyTree) -> Array:
+    return jnp.sqrt(jax.vmap(tree.squared_norm)(points))
 
 
-def _losses(problem: Problem, scheme: Scheme, turn: Array, steps: Array, *points: PyTree) -> Array:
-    """Per run, summed over one batch: the size of the loss at the first point, and its change to each other."""
-    draws = Draws.of(Words(U32(0), U32(0)), turn[None], ROWS).at(steps[None] - 1)
-    batch = problem.batch(scheme, jax.tree.map(lambda a: a[0], problem.draw(scheme, draws)))
-    losses = jax.vmap(jax.vmap(batch.losses))(jax.tree.map(lambda *a: jnp.stack(a, axis=1), *points))
+def _stacked(*points: PyTree) -> PyTree:
+    return jax.tree.map(lambda *a: jnp.stack(a, axis=1), *points)
+
+
+def _sums(batch: Batch, points: PyTree) -> Array:
+    """Over the rows: the size of the loss at the first point, and its change from there to each other."""
+    losses = jax.vmap(batch.losses)(points)
     losses = losses.astype(tree.working_dtype(losses))
-    is_first = np.arange(len(points))[:, None] == 0
-    return jnp.where(is_first, jnp.abs(losses), losses - losses[:, :1]).sum(axis=2)
+    is_first = np.arange(len(losses))[:, None] == 0
+    return jnp.where(is_first, jnp.abs(losses), losses - losses[:1]).sum(axis=1)

@@ -1,5 +1,6 @@
 """The compiled heart of `simulate`: advance a tile of runs, and record them on the way."""
 
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +13,10 @@ from jaxopt2.core.frozen import Frozen
 from jaxopt2.core.node import static
 from jaxopt2.core.tracing import Traced
 from jaxopt2.core.tree import Array, PyTree
-from jaxopt2.ensemble import divergence
+from jaxopt2.ensemble import divergence, noise
 from jaxopt2.ensemble.metrics import Metrics
 from jaxopt2.ensemble.moments import Groups
-from jaxopt2.parallel.kernel import Kernel, spread_over, varying_axes
+from jaxopt2.parallel.kernel import Kernel, outliers, spread_over, varying_axes
 from jaxopt2.problems.base import Problem, Ticket
 from jaxopt2.sampling.bits import U32, Words, as_key
 from jaxopt2.sampling.draws import Draws, Purpose, personalised, stream
@@ -81,6 +82,7 @@ class Simulation(Kernel):
     scheme: Scheme
     method: Frozen
     metrics: Metrics
+    extremes: divergence.Extremes
     start: PyTree  # x0, or a `Traced` function of a key
     key: Words
     record_at: Array  # ascending, then padded with a step that never comes
@@ -98,11 +100,12 @@ class Simulation(Kernel):
         return self.start(as_key(stream(self.key, lane.number, Purpose.START))) if is_drawn else self.start
 
     def begin(self, lane: Lane) -> Run:
-        x0 = self.x0(lane)
-        leaves, structure = jax.tree.flatten(self.method.init(lane.setting, x0))
-        leaves = [
-            personalised(a, self.key, lane.number) if i in self.noisy else a for i, a in enumerate(leaves)
-        ]
+        return self.begin_at(lane, self.x0(lane))
+
+    def begin_at(self, lane: Lane, x0: PyTree) -> Run:
+        own = lambda keys: personalised(keys, self.key, lane.number)
+        leaves, structure = jax.tree.flatten(noise.first_state(self.method, lane.setting, x0, own))
+        leaves = [own(a) if i in self.noisy else a for i, a in enumerate(leaves)]
         narrow = any(jnp.finfo(leaf.dtype).bits < 64 for leaf in jax.tree.leaves(x0))
         drift = jax.tree.map(lambda x: jnp.zeros_like(x, tree.working_dtype(x)), x0)
         return Run(x0, drift if narrow else None, jax.tree.unflatten(structure, leaves))
@@ -143,7 +146,7 @@ class Simulation(Kernel):
 
         def some_steps(inputs: tuple[Lane, Ticket, PyTree]) -> Run:
             lane, ticket, anchor = inputs  # the points count as differing even if the loss ignores its row
-            first = self.begin(lane)._replace(anchor=anchor)
+            first = self.begin_at(lane, anchor)
             return jax.lax.fori_loop(0, 2, lambda _, run: self.step(lane.setting, run, ticket), first)
 
         tickets = jax.eval_shape(lambda: self.ticket(self.problem.draw(self.scheme, draws), 0))
@@ -199,17 +202,21 @@ class Simulation(Kernel):
         return tile._replace(diverged=tile.diverged | self.suspects(lanes, run)), self.last - s.step
 
     def suspects(self, lanes: Lane, run: Run) -> Array:
-        return divergence.suspects(self.problem, jax.vmap(self.x0)(lanes), run.params, self.last)
+        return divergence.suspects(self.journeys(lanes, run))
+
+    def journeys(self, lanes: Lane, run: Run) -> divergence.Journeys:
+        starts = jax.vmap(self.x0)(lanes)
+        return divergence.Journeys(self.problem, self.extremes, starts, run.params, self.last)
 
     def unconcluded(self, state: Tile) -> Array:
         return state.diverged
 
     def conclude(self, lanes: Lane, state: Any) -> Any:
         """Of a `Tile` or an `Outcome`, in which the suspects are flagged along with the runs that overflowed."""
-        run, starts = state.run, jax.vmap(self.x0)(lanes)
+        run, draws = state.run, Draws.of(self.key, lanes.number, self.batch_size)
         overflowed = _overflowed(jax.vmap(self.method.iterate)(run.optimizer, run.params))
         suspect = state.diverged & ~overflowed
-        blown_up = divergence.blown_up(self.problem, starts, run.params, self.last, self.batch_size, suspect)
+        blown_up = divergence.blown_up(self.journeys(lanes, run), self.scheme, draws, suspect)
         return state._replace(diverged=overflowed | blown_up)
 
     def results(self, state: Tile) -> Outcome:
@@ -228,9 +235,12 @@ class Simulation(Kernel):
         return self if state is None else self.replace(last=state.step[0], keep_final=True)
 
     def witnesses(self, stored: Tile | Outcome, count: int) -> list[np.ndarray]:
-        """Moments can only be checked against the whole of a group, so that is done for one of each setting."""
+        """A change that touches few runs, such as clipping, shows in those that went farthest.
+
+        Moments can only be checked against the whole of a group, so that is done for one of each setting.
+        """
         if not (stored.records and isinstance(groups := stored.records[0], Groups)):
-            return super().witnesses(stored, count)
+            return [np.union1d(spread_over(count), outliers(self.evidence(stored, np.arange(count))))]
         _, firsts = np.unique(groups.setting, return_index=True)
         return [groups.runs[:i].sum() + np.arange(groups.runs[i]) for i in firsts[spread_over(len(firsts))]]
 
@@ -242,11 +252,16 @@ class Simulation(Kernel):
             found["params"] = tree.as_matrix(pick(stored.run._replace(optimizer=None)).params)
         return found if stored.point is None else found | {"point": tree.as_matrix(pick(stored.point))}
 
-    def from_format_1(self, lanes: Lane, results: Outcome) -> Outcome:
-        """It flagged only the runs that overflowed."""
+    def reviewed(self, lanes: Lane, results: Outcome, chunk: int) -> Outcome:
         if results.run is None:
             return results
-        judge = lambda kernel, lanes, end: (
-            kernel.conclude(lanes, end._replace(diverged=kernel.suspects(lanes, end.run))).diverged
-        )
-        return results._replace(diverged=np.asarray(Jitted(judge)(self, lanes, results)))
+        flags, count = np.empty_like(results.diverged), len(results.diverged)
+        for first in range(0, count, chunk):
+            index = np.arange(first, first + min(chunk, count)).clip(max=count - 1)
+            flags[index] = _diverged(self, *jax.tree.map(itemgetter(index), (lanes, results.run)))
+        return results._replace(diverged=flags)
+
+
+@Jitted
+def _diverged(kernel: Simulation, lanes: Lane, run: Run) -> Array:
+    return kernel.conclude(lanes, Outcome(run, (), None, kernel.suspects(lanes, run))).diverged

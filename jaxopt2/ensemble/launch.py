@@ -14,10 +14,11 @@ from jaxopt2.core.cache import Jitted
 from jaxopt2.core.frozen import Frozen
 from jaxopt2.core.tracing import is_tracing
 from jaxopt2.core.tree import Array, PyTree
+from jaxopt2.ensemble.divergence import Extremes
 from jaxopt2.ensemble.kernel import Lane, Outcome, Simulation
 from jaxopt2.ensemble.metrics import Metrics, record_capacity, record_steps
 from jaxopt2.ensemble.moments import Groups
-from jaxopt2.ensemble.noise import keys_in_state
+from jaxopt2.ensemble.noise import draws_in_init, keys_in_state
 from jaxopt2.ensemble.result import Continuation, Ensemble
 from jaxopt2.ensemble.resume import joined, resumed_runs, resumed_step
 from jaxopt2.ensemble.start import as_start
@@ -59,6 +60,7 @@ def launch(problem: Problem, source: Any, settings: dict[str, Array], x0: PyTree
     count = checks.count("runs times the size of the grid", math.prod(shape))
 
     start, params = as_start(x0)
+    extremes = Extremes.of(problem)
     problem = jax.tree.map(sharding.automatic, problem.traced(params))
     scheme = problem.scheme(given.sampling, given.batch_size)
     metrics = Metrics.of(given.metrics, given.x_star, params)
@@ -82,7 +84,7 @@ def launch(problem: Problem, source: Any, settings: dict[str, Array], x0: PyTree
     last = checks.count("steps, with those already taken,", first + given.steps)
     recorded = record_steps(given.record, first, last)
     record_at = np.pad(recorded, (0, capacity + 1 - len(recorded)), constant_values=2**32 - 1).astype(U32)
-    parts = problem, scheme, method, metrics, start, key, record_at, U32(first), U32(last)
+    parts = problem, scheme, method, metrics, extremes, start, key, record_at, U32(first), U32(last)
     span = given.steps if is_tracing() else None
     kernel = Simulation(*parts, given.batch_size, plan.block, plan.fused, given.keep_final, noisy, span)
     index = np.indices(shape, U32).reshape(len(shape), -1)
@@ -102,7 +104,10 @@ def launch(problem: Problem, source: Any, settings: dict[str, Array], x0: PyTree
             "sampling": isinstance(scheme, Importance),
         }
         rounded = ("x0", "metrics", *filter(weighted.get, weighted))
-        amended = bool(noisy) or format1.ran_wrongly(method, _state_like.eval_shape(method, setting, params))
+        was_wrong = bool(noisy) or format1.ran_wrongly(
+            method, _state_like.eval_shape(method, setting, params)
+        )
+        amended = 2 if draws_in_init(method) else int(was_wrong)
         return parallel.Identity(arguments, ("optimizer", "resume"), rounded, amended)
 
     condense = functools.partial(_condensed, len(recorded), None if given.keep_samples else given.runs)

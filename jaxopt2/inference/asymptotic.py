@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxopt2.core import checks, settings
 from jaxopt2.core.tree import PyTree
-from jaxopt2.inference.likelihood import has_penalty, is_squared_residual, require_information_equality
+from jaxopt2.inference.likelihood import has_penalty, is_squared_residual, require_likelihood
 from jaxopt2.problems.local import Local
 from jaxopt2.problems.regressions import LinearLoss, SquaredLoss
 
@@ -46,7 +46,7 @@ def _covariance(local: Local, kind: str, frequency: bool = False, likelihood: bo
             "or frequency=True if the weights count identical rows"
         )
     if not (is_built_in or likelihood):
-        require_information_equality(local, inverse)
+        require_likelihood(local, inverse)
     return inverse
 
 

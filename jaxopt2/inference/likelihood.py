@@ -8,12 +8,15 @@ from jax.flatten_util import ravel_pytree
 from jaxopt2.core.dataflow import Flow
 from jaxopt2.core.flat import irregular
 from jaxopt2.core.tree import Array, PyTree
+from jaxopt2.inference.density import is_density
 from jaxopt2.problems.local import Local, widened
 
 SAMPLE_ROWS = 32
 OUTLIER_NOISE = 0.25  # the most that a few large gradients may excuse
-# A ratio of variances is refused if it is this far from 1, both in standard errors and as a factor.
-SIGMAS, HARMLESS = 3.5, 1.5
+# A ratio of variances contradicts a likelihood if it is this far from 1, in standard errors and as a factor.
+SIGMAS, HARMLESS, HARMLESS_IF_DENSITY = 3.5, 1.2, 1.5
+# It confirms one if it rules out the commonest slip, a factor of 2, by this many standard errors.
+SLIP, CONFIRMING_SIGMAS = 2.0, 2.5
 
 
 def is_squared_residual(local: Local) -> bool:
@@ -70,23 +73,40 @@ def has_penalty(local: Local) -> bool:
     return any(is_penalty(term) for term in found if np.isfinite(term).all())
 
 
-def require_information_equality(local: Local, inverse: np.ndarray) -> None:
-    """For a log-likelihood the rows' gradients scatter as much as their Hessians say. Refuse if they clearly do not.
+def require_likelihood(local: Local, inverse: np.ndarray) -> None:
+    """Refuse a loss unless its form or the data show it to be a negative log-likelihood, and the data do not deny it.
 
-    `inverse` is that of the summed Hessian, and weights count as repeats of a row.
+    `inverse` is that of the summed Hessian.
+    """
+    ratio, noise = _information_ratio(local, inverse)
+    misfit = abs(np.log(max(ratio, 1e-300)))
+    is_denied = lambda harmless: misfit > max(SIGMAS * noise, np.log(harmless))
+    if not is_denied(HARMLESS) and misfit + CONFIRMING_SIGMAS * noise < np.log(SLIP):
+        return
+    if not is_denied(HARMLESS_IF_DENSITY) and is_density(local, inverse):
+        return
+    cause = (
+        f"the gradients of the rows give errors {ratio**0.5:.3g} times as large, so it may be scaled or the model wrong"
+        if is_denied(HARMLESS)
+        else "neither its form nor so few rows can show that it is one, and not a multiple of one"
+    )
+    raise ValueError(
+        f'kind "fisher" needs a loss that is a negative log-likelihood, but {cause}: use "sandwich", or pass '
+        "likelihood=True to take the model on trust"
+    )
+
+
+def _information_ratio(local: Local, inverse: np.ndarray) -> tuple[float, float]:
+    """The scatter of the rows' gradients over what their Hessians say, and the standard error of its logarithm.
+
+    It is 1 for a log-likelihood. Weights count as repeats of a row.
     """
     w = local.given_weights
     seen = np.concatenate([np.sum(c @ inverse * c, axis=1) for _, c in local.gradients()])
     leverage = np.concatenate([np.tensordot(h, inverse, 2) for _, h in local.hessians()])
     expected = leverage * np.clip(1 - leverage, 0, 1)  # the fit absorbs the rest
-    with np.errstate(divide="ignore", invalid="ignore"):
-        ratio = w @ seen / (w @ expected)
+    if w @ expected <= 0:
+        return 1.0, np.inf
+    with np.errstate(invalid="ignore"):
         observed = np.fmin(w @ seen**2 / (w @ seen) ** 2 - 1 / w.sum(), OUTLIER_NOISE**2)
-        noise = max(observed, 2 * w @ expected**2 / (w @ expected) ** 2) ** 0.5
-        if not abs(np.log(ratio)) > max(SIGMAS * noise, np.log(HARMLESS)):
-            return
-    raise ValueError(
-        'kind "fisher" needs a loss that is a negative log-likelihood, but the gradients of the rows give errors '
-        f'{ratio**0.5:.3g} times as large. The loss may be scaled, or the model wrong: use "sandwich", or pass '
-        "likelihood=True to take the model on trust"
-    )
+    return w @ seen / (w @ expected), max(observed, 2 * w @ expected**2 / (w @ expected) ** 2) ** 0.5

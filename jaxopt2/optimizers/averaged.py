@@ -38,6 +38,9 @@ class Averaged(Rule):
     def reads_extras(self) -> bool:
         return self.inner.reads_extras
 
+    def unchained(self) -> Rule:
+        return self.replace(inner=self.inner.unchained())
+
     def init(self, params: PyTree) -> AveragedState:
         mean = jax.tree.map(lambda x: jnp.array(x, tree.working_dtype(x)), params)
         count, share = jnp.zeros((), jnp.int32), jnp.zeros((), float)

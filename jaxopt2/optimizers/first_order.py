@@ -74,11 +74,19 @@ class FirstOrder(Rule):
     scaling: Scaling | None = None
     debias: bool = static(default=False)
     is_nesterov: bool = static(default=False)  # the look-ahead is the momentum, and nothing is scaled
+    ignores_params: bool = static(default=False)  # since the heading tells where they are
 
     reads_extras = False
 
+    @property
+    def is_scheduled(self) -> bool:
+        return any(map(callable, (self.learning_rate, self.momentum, self.lookahead)))
+
+    def unchained(self) -> Rule:
+        return self.replace(ignores_params=not self.is_scheduled)
+
     def init(self, params: PyTree) -> FirstOrderState | LookAheadState:
-        counted = self.debias or any(map(callable, (self.learning_rate, self.momentum, self.lookahead)))
+        counted = self.debias or self.is_scheduled
         scaling = self.scaling
         # Half precision can neither hold eps nor register a decay of 0.999, so the moments are wider.
         zeros = lambda: jax.tree.map(lambda x: jnp.zeros_like(x, tree.working_dtype(x)), params)
@@ -89,19 +97,21 @@ class FirstOrder(Rule):
         )
         if self.lookahead is None:
             return FirstOrderState(*moments)
+        behind = jax.tree.map(lambda x: jnp.array(x, tree.working_dtype(x)), params)
         return LookAheadState(
-            *moments, scaling and zeros(), jnp.zeros((), float), zeros(), jnp.zeros((), float)
+            *moments, scaling and zeros(), jnp.zeros((), float), behind, jnp.zeros((), float)
         )
 
     def update(self, grads: PyTree, state: Any, params: PyTree, **_: Any) -> tuple[PyTree, PyTree]:
-        t = state.updates
+        t, params = state.updates, None if self.ignores_params else params
         k = None if t is None else optax.safe_increment(t)
         rate = rate_at(self.learning_rate, t)
         heading = wide = jax.tree.map(lambda g: jnp.asarray(g, tree.working_dtype(g)), grads)
         velocity = squares = None
 
-        if self.lookahead is not None:
-            behind = state.behind if params is None else state.iterate(_tracked(params, state.behind))
+        behind = getattr(state, "behind", None)
+        if self.lookahead is not None and params is not None:
+            behind = state.iterate(_tracked(params, behind))
             heading = wide = loops.after(behind, wide)
 
         if self.momentum is not None:

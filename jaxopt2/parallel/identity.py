@@ -24,7 +24,7 @@ class Identity(NamedTuple):
     arguments: dict[str, PyTree]  # the user's, by name
     internal: tuple[str, ...]  # those whose leaves are ours to lay out, and may change with any version
     rounded: tuple[str, ...]  # those that jax may have computed, and that any replayed lane would show
-    amended: bool  # whether format 1 held wrong results for this job
+    amended: int  # the last format in which some release stored wrong results for this job, or 0
 
 
 @functools.cache

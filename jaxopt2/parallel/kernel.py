@@ -9,7 +9,7 @@ import numpy as np
 from jaxopt2.core.node import Node
 from jaxopt2.core.tree import Array, PyTree
 
-WITNESSES = 16
+WITNESSES, OUTLIERS = 16, 4
 
 
 class Kernel(Node):
@@ -73,12 +73,24 @@ class Kernel(Node):
         """
         raise NotImplementedError
 
-    def from_format_1(self, lanes: PyTree, results: PyTree) -> PyTree:
+    def reviewed(self, lanes: PyTree, results: PyTree, chunk: int) -> PyTree:
+        """Results that another release stored, with their flags set afresh, a `chunk` of lanes at a time."""
         return results
 
 
 def spread_over(count: int) -> np.ndarray:
     return np.unique(np.linspace(0, count - 1, WITNESSES).round().astype(int))
+
+
+def outliers(evidence: PyTree) -> np.ndarray:
+    """The lanes in which some array is farthest from its median."""
+    found = [np.zeros(0, int)]
+    for array in jax.tree.leaves(evidence):
+        table = array.reshape(len(array), -1).real.astype(float)
+        table = np.where(np.isfinite(table), table, 0)
+        distance = np.abs(table - np.median(table, axis=0)).max(axis=1, initial=0)
+        found.append(np.argsort(distance)[-OUTLIERS:])
+    return np.concatenate(found)
 
 
 def varying_axes(function: object, lanes: PyTree) -> PyTree:

@@ -25,12 +25,12 @@ def recover(job: Job, store: Store, identity: Identity, description: dict[str, A
     if description["program"] is not None and description["program"] == index.get("program"):
         return job.take_up(pieces)
 
-    is_old = index["format"] == 1
-    if is_old:
-        pieces = [_from_format_1(job, piece) if piece.arrays else piece for piece in pieces]
+    is_upgrade = index["versions"] != description["versions"]
+    if is_upgrade:
+        pieces = [_upgraded(job, piece, index["format"]) if piece.arrays else piece for piece in pieces]
     begun = sorted((piece for piece in pieces if piece.arrays), key=lambda piece: piece.left)[:AUDITED]
     findings = {piece.first: job.devices.least(audit(job, piece))[0] for piece in begun}
-    if Finding.DIFFERENT in findings.values() and not (is_old and identity.amended):
+    if Finding.DIFFERENT in findings.values() and not (is_upgrade and index["format"] <= identity.amended):
         _refuse(store, " or ".join(maybe) or "what its functions compute")
     if set(findings.values()) - {Finding.SAME}:
         is_kept = lambda piece: findings.get(piece.first) == Finding.SAME
@@ -46,12 +46,13 @@ def recover(job: Job, store: Store, identity: Identity, description: dict[str, A
         store.save(description, job.pieces)  # which spares the next call the replay
 
 
-def _from_format_1(job: Job, piece: Piece) -> Piece:
-    piece = format1.with_later_fields(piece, job.state if piece.left else job.kept)
+def _upgraded(job: Job, piece: Piece, format: int) -> Piece:
+    if format == 1:
+        piece = format1.with_later_fields(piece, job.state if piece.left else job.kept)
     if piece.left or (results := job.unflatten(piece)) is None:
         return piece
     lanes = jax.tree.map(lambda a: a[piece.first : piece.stop], job.lanes)
-    return piece._replace(arrays=jax.tree.leaves(job.kernel.from_format_1(lanes, results)))
+    return piece._replace(arrays=jax.tree.leaves(job.kernel.reviewed(lanes, results, job.plan.wave)))
 
 
 def _refuse(store: Store, what: str) -> NoReturn:

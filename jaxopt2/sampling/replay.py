@@ -59,7 +59,7 @@ def start_key(key: Any, run: int) -> jax.Array:
 
 
 def optimizer_key(key: Any, run: int, own: Any) -> jax.Array:
-    """The key that a run puts in the place of the key `own`, or of that seed's, in its optimiser's first state.
+    """What a run uses in place of the key `own`, or that seed's, if its optimiser stores or draws from it in `init`.
 
     >>> noisy = lambda key: optax.noisy_sgd(0.1, key=key)
     >>> runs = jo.simulate(jo.FiniteSum(lambda x, row: x * row, [0.0]), noisy(3), 0.0, steps=1, runs=8)

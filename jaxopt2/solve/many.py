@@ -122,9 +122,9 @@ def _identity(task: Task, lanes: Lane) -> parallel.Identity:
     is_one_start = all(np.all(a == a[0]) for a in jax.tree.leaves(to_host(lanes.x0)))
     rounded = ("starts",) if is_one_start else ()
     if not isinstance(task.method, Frozen):
-        return parallel.Identity(arguments, (), rounded, False)
+        return parallel.Identity(arguments, (), rounded, 0)
     state = jax.eval_shape(task.method.init, {}, tree.element_like(lanes.x0))
-    return parallel.Identity(arguments, ("method",), rounded, format1.ran_wrongly(task.method, state))
+    return parallel.Identity(arguments, ("method",), rounded, int(format1.ran_wrongly(task.method, state)))
 
 
 @Jitted
