@@ -3,6 +3,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import statsmodels.api as sm
 from scipy.optimize import curve_fit
@@ -268,6 +269,22 @@ def test_on_few_rows_a_likelihood_is_told_from_a_multiple_of_it(name, size):
     for factor in (2, 0.8):
         with pytest.raises(ValueError, match="log-likelihood.*sandwich"):
             inference.covariance(jo.FiniteSum(lambda *a, c=factor: c * loss(*a), data), x, "fisher")
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda r: jnp.maximum(abs(r) - 1, 0) ** 2,
+        lambda r: jnp.where(r > 0, 0.95, 0.05) * r**2,
+        lambda r: 9 * optax.huber_loss(r, delta=20.0),
+    ],
+    ids=["insensitive", "expectile", "huber"],
+)
+def test_a_loss_that_is_quadratic_in_pieces_is_no_squared_residual(loss):
+    y = np.r_[0, 99, np.random.default_rng(0).normal(size=300)]
+    problem = jo.FiniteSum(lambda m, y: loss(y - m), y)
+    with pytest.raises(ValueError, match="log-likelihood"):
+        inference.covariance(problem, jo.minimize(problem, 0.0).x, "fisher")
 
 
 def test_a_robust_loss_with_no_scale_is_no_likelihood_for_being_a_density():

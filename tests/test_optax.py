@@ -242,6 +242,10 @@ def test_noise_that_all_runs_would_share_is_refused():
     with pytest.raises(ValueError, match="optimizer draws .* not in its state"):
         jo.simulate(tiny(), closed_over, [0, 0], steps=3, runs=2)
     seeded = jo.FiniteSum(lambda x, row: jnp.sum((x - row * noise(0)) ** 2), [1.0])
+    with pytest.raises(ValueError, match="optimizer draws .* not in its state"):
+        jo.simulate(seeded, closed_over, [0, 0], steps=3, runs=2)
+    with pytest.raises(ValueError, match='optimizer has an "rbg" key'):
+        jo.simulate(tiny(), optax.noisy_sgd(0.1, key=jax.random.key(0, impl="rbg")), [0, 0], steps=3, runs=2)
     assert_allclose(jo.simulate(seeded, optax.lbfgs(), [0, 0], steps=3, runs=2).final[1], noise(0), rtol=1e-4)
 
 
@@ -263,6 +267,17 @@ def test_the_reported_point_when_a_later_link_rescales(name, rate, x64):
     for steps in (1, 12):
         assert_allclose(*(jo.iterate(*descend(o, quadratic, A_START, steps)[::-1]) for o in pair), rtol=1e-9)
     assert_allclose(*(jo.simulate(tiny(), o, [0, 0], steps=70, runs=4).final for o in pair), rtol=1e-9)
+
+
+def test_textbook_nesterov_with_a_changing_rate(x64):
+    rate, x, d = lambda t: 0.1 / (1 + t), A_START, 0
+    for t in range(8):
+        d = 0.9 * d - rate(t) * A @ (x + 0.9 * d)
+        x = x + d
+    params, state = descend(
+        optax.chain(optax.scale_by_schedule(rate), jo.nesterov(1.0, 0.9)), quadratic, A_START, 8
+    )
+    assert_allclose(jo.iterate(state, params), x, rtol=1e-6)
 
 
 def test_an_average_is_of_the_points_that_were_visited(x64):

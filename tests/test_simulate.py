@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import statsmodels.api as sm
 
 import jaxopt2 as jo
 from tests import references as ref
@@ -192,6 +193,16 @@ def test_a_loss_that_explodes_on_one_row_is_divergence_even_if_no_run_draws_it()
     assert not run(jo.problems.poisson(X, np.full(20_000, 2), weights=X[:, 0] == 1)).any()
 
 
+def test_a_poisson_fit_that_blows_up_on_rows_that_it_has_not_drawn():
+    data = sm.datasets.randhie.load_pandas().data
+    X, y = sm.add_constant(data[["lncoins", "idp", "physlm", "disea", "hlthp"]]).values, data.mdvis.values
+    runs = jo.simulate(jo.problems.poisson(X, y), jo.adam(1.0), np.eye(6)[0], steps=300, runs=128)
+    z = np.asarray(runs.final, float) @ X.T
+    growth = np.mean(np.exp(z) - y * z, axis=1) / np.mean(abs(np.e - y))
+    assert np.all(runs.diverged[growth > 1e11]) and not np.any(runs.diverged[growth < 1e9])
+    assert np.sum(growth > 1e11) > 20 and np.sum(growth < 1e9) > 20
+
+
 RARE = np.where(np.arange(1000) % 50, 0, 1e9)
 
 
@@ -206,6 +217,8 @@ RARE = np.where(np.arange(1000) % 50, 0, 1e9)
         (jo.FiniteSum(lambda x, y: -((x - y) ** 2), [1.0, 2.0]), jo.sgd(0.15), 0.0, True),
         (jo.FiniteSum(lambda x, y: abs(x - y), [1.0, 2.0]), optax.sgd(0.1, 1.4), 0.0, True),
         (jo.FiniteSum(lambda x, y: (x - y) ** 2, [1.0]), jo.sgd(1.15), jo.PerRun(jax.random.normal), True),
+        (jo.FiniteSum(lambda x, y: jnp.cosh(x - y), [1.0]), optax.sign_sgd(-1.0), 2.0, True),
+        (jo.FiniteSum(lambda x, y: jnp.cosh(x - y), [1.0]), optax.sign_sgd(-0.4), 2.0, True),
     ],
     ids=[
         "far",
@@ -216,6 +229,8 @@ RARE = np.where(np.arange(1000) % 50, 0, 1e9)
         "wrong sign",
         "momentum",
         "own starts",
+        "overflow nearby",
+        "nearby",
     ],
 )
 def test_distance_alone_is_not_divergence(problem, optimizer, x0, diverged):

@@ -1,7 +1,7 @@
 """Runs that have blown up while still finite.
 
 Size alone cannot tell, since a minimiser may lie far away. The loss can, in any units. It is compared with the
-start's: first on the data's most extreme rows, and for the runs that are suspect also on every row that they drew.
+start's: first on the data's most extreme rows, for suspects on every row that they drew, and then on all.
 """
 
 import weakref
@@ -16,15 +16,16 @@ from jaxopt2.core.cache import Jitted
 from jaxopt2.core.tracing import is_traced
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.problems.base import Batch, Problem
-from jaxopt2.problems.finite_sum import FiniteSum
+from jaxopt2.problems.finite_sum import CHUNK_ROWS, FiniteSum
 from jaxopt2.sampling.bits import U32, Words
 from jaxopt2.sampling.draws import Draws
 from jaxopt2.sampling.schemes import Cyclic, Scheme
 
-GROWTH, SUSPECT_GROWTH = 1e10, 1e2  # of the loss
+GROWTH, SUSPECT_GROWTH = 1e10, 10.0  # of the loss
 MOVED, FAR = 1e2, 1e4  # multiples of the start's norm, and of one more than that
 REACH = 1e2  # multiples of the distance at which the start's slope would bring the loss to 0
 LEAST_ROWS, LEAST_STEPS = 4, 16
+EPOCH_SHARE = 128  # a run of under one such part of an epoch costs too much less than a pass over the data
 
 
 class Extremes(Scheme):
@@ -88,15 +89,13 @@ class Journeys(NamedTuple):
 
     def extreme_batch(self) -> Batch:
         draws = Draws.of(Words(U32(0), U32(0)), jnp.zeros(1, U32), len(self.extremes.rows))
-        ticket = self.problem.draw(self.extremes, draws.at(self.steps[None] - 1))
-        return self.problem.batch(self.extremes, jax.tree.map(lambda a: a[0], ticket))
+        return _batch(self.problem, self.extremes, draws, self.steps - 1)
 
 
 def suspects(runs: Journeys) -> Array:
     runs = jax.lax.stop_gradient(runs)
-    moved = runs.distance() > MOVED * _norms(runs.starts)
     start, change = jax.vmap(_sums, (None, 0))(runs.extreme_batch(), _stacked(runs.starts, runs.ends)).T
-    return moved & (runs.is_far() | ~(jnp.abs(change) / SUSPECT_GROWTH <= start))
+    return runs.is_far() | ~(jnp.abs(change) / SUSPECT_GROWTH <= start)
 
 
 class Trial(NamedTuple):
@@ -106,16 +105,18 @@ class Trial(NamedTuple):
 
 
 def blown_up(runs: Journeys, scheme: Scheme, draws: Draws, suspect: Array) -> Array:
-    """Which of the `suspect` runs have. This costs at most about what their steps did."""
+    """Which of the `suspect` runs have."""
     runs, scheme = jax.lax.stop_gradient((runs, scheme))
     problem, size, far, extreme = runs.problem, draws.batch_size, runs.is_far(), runs.extreme_batch()
     epoch = U32(-(-problem.n // size) if isinstance(problem, FiniteSum) else 2**32 - 1)
     seen, steps = Seen(scheme, runs.steps >= epoch), jnp.minimum(runs.steps, epoch)
     beyond = jax.tree.map(lambda start, end: 2 * end - start, runs.starts, runs.ends)
-    points = _stacked(runs.starts, runs.ends, beyond)
+    points = _stacked(runs.starts, runs.ends, beyond, tree.scale(0.5, runs.starts))
+    is_near = runs.distance() <= MOVED * _norms(runs.starts)
 
     def has_grown(sums: Array, growth: float) -> Array:
-        start, change, further = sums.T
+        start, change, further, halved = sums.T
+        start += jnp.where(is_near, jnp.abs(halved), 0)  # a start at the minimum has no loss to compare with
         settling = (change <= 0) & (further >= 3 * change)  # falling, and not ever faster
         return jnp.isfinite(start) & ~settling & ~(jnp.abs(change) / growth <= start) & ((start > 0) | far)
 
@@ -133,7 +134,30 @@ def blown_up(runs: Journeys, scheme: Scheme, draws: Draws, suspect: Array) -> Ar
     is_explained = (sums[:, 1] < 0) & (slope > 0) & (runs.distance() * slope < REACH * sums[:, 0])
     first = Trial(jnp.uint32(0), sums, suspect & ~is_explained)
     last = jax.lax.while_loop(lambda trial: trial.in_doubt.any() & (trial.step < steps), look_again, first)
-    return suspect & has_grown(last.sums, GROWTH)
+    if not isinstance(problem, FiniteSum):
+        return suspect & has_grown(last.sums, GROWTH)
+    is_affordable = (runs.steps < epoch) & (runs.steps >= epoch // EPOCH_SHARE)
+    is_growing = last.in_doubt & has_grown(last.sums, SUSPECT_GROWTH) & is_affordable
+    return suspect & has_grown(_on_all_rows(problem, points, is_growing, last.sums), GROWTH)
+
+
+def _on_all_rows(problem: FiniteSum, points: PyTree, wanted: Array, sums: Array) -> Array:
+    """`sums`, with those of the `wanted` runs taken again over the whole data."""
+    draws = Draws.of(Words(U32(0), U32(0)), jnp.zeros(1, U32), min(problem.n, CHUNK_ROWS))
+
+    def of_one_run(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        wanted, sums = carry
+        own = jax.tree.map(lambda a: a[jnp.argmax(wanted)], points)
+        add = lambda turn, total: total + _sums(_batch(problem, Cyclic(), draws, turn), own)
+        total = jax.lax.fori_loop(U32(0), U32(-(-problem.n // CHUNK_ROWS)), add, jnp.zeros_like(sums[0]))
+        return wanted.at[jnp.argmax(wanted)].set(False), sums.at[jnp.argmax(wanted)].set(total)
+
+    return jax.lax.while_loop(lambda carry: carry[0].any(), of_one_run, (wanted, sums))[1]
+
+
+def _batch(problem: Problem, scheme: Scheme, draws: Draws, step: Array) -> Batch:
+    ticket = problem.draw(scheme, draws.at(jnp.reshape(step, 1)))
+    return problem.batch(scheme, jax.tree.map(lambda a: a[0], ticket))
 
 
 def _norms(points: PyTree) -> Array:

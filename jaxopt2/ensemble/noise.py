@@ -26,8 +26,18 @@ def keys_in_state(method: Frozen, setting: PyTree, params: PyTree, batch: Any, r
     )
     keys = tuple(i for i, leaf in enumerate(leaves) if is_key(leaf) or is_raw(i, leaf))
 
-    fixed = {*range(gradient), *(state + i for i in range(len(leaves)) if i not in keys)}
-    if runs > 1 and any(draw <= fixed for draw in draws) and not _has_fixed_seed(batch, params):
+    counters = {state + i for i in range(len(leaves)) if i not in keys}
+    shared = [draw for draw in draws if draw <= {*range(gradient), *counters}]
+    if any("rbg" in str(leaves[i].dtype) for i in keys):
+        raise ValueError(
+            'optimizer has an "rbg" key, whose draws in a batch depend on the other runs: '
+            'give it jax.random.key(seed, impl="threefry2x32")'
+        )
+    if (
+        runs > 1
+        and shared
+        and (any(map(counters.intersection, shared)) or not _has_fixed_seed(batch, params))
+    ):
         raise ValueError(
             "optimizer draws random numbers from a key that is not in its state, so every run would get the same "
             "noise: keep the key in the state, or draw what the runs should share outside update"

@@ -14,7 +14,7 @@ from jaxopt2.core.flat import irregular
 from jaxopt2.core.tree import is_key
 from jaxopt2.problems.local import NUMBERS_AT_ONCE, Local, widened
 
-ROWS, OUTCOMES = 6, 2048  # that are tried
+ROWS, OUTCOMES = 6, 8192  # that are tried
 MOST_LEVELS, MOST_ENTRIES = 64, 12  # of a category, and of an array in which each entry may be the outcome
 TOLERANCE = 1e-3  # of the total's change, against that of a typical outcome's probability
 

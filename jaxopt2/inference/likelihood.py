@@ -12,6 +12,7 @@ from jaxopt2.inference.density import is_density
 from jaxopt2.problems.local import Local, widened
 
 SAMPLE_ROWS = 32
+SHIFTS = 10.0 ** np.arange(-6, 11, 2)
 OUTLIER_NOISE = 0.25  # the most that a few large gradients may excuse
 # A ratio of variances contradicts a likelihood if it is this far from 1, in standard errors and as a factor.
 SIGMAS, HARMLESS, HARMLESS_IF_DENSITY = 3.5, 1.2, 1.5
@@ -20,33 +21,40 @@ SLIP, CONFIRMING_SIGMAS = 2.0, 2.5
 
 
 def is_squared_residual(local: Local) -> bool:
-    """Whether each row's loss is c·r², with r linear in some parameter or datum. Along that, ℓ′² = 2ℓℓ″."""
-    index = np.unique(np.linspace(0, local.n - 1, SAMPLE_ROWS).astype(int))
-    leaves, structure = jax.tree.flatten(jax.tree.map(lambda a: np.asarray(a)[index], local.problem.data))
-    floats = {i: a.astype(float) for i, a in enumerate(leaves) if jnp.issubdtype(a.dtype, jnp.floating)}
+    """Whether each row's loss is r², with r linear in some parameter or datum: both near the fit and far from it."""
 
-    def misfits(row: list[Array], moving: dict[int, Array]) -> tuple[Array, Array]:
-        point, unravel = ravel_pytree((local.x, moving))
+    def along(x: Array, row: PyTree, axis: Array) -> Array:
+        """Whether this row's is, and whether its r depends on that axis."""
+        leaves, structure = jax.tree.flatten(row)
+        floats = {i: a for i, a in enumerate(leaves) if jnp.issubdtype(a.dtype, jnp.floating)}
+        point, unravel = ravel_pytree((x, floats))
 
-        def loss(point: Array) -> Array:
-            x, moving = unravel(point)
-            return local.loss(x, jax.tree.unflatten(structure, [moving.get(i, a) for i, a in enumerate(row)]))
+        def loss(shift: Array) -> Array:
+            x, moved = unravel(point.at[axis].add(shift))
+            return local.loss(
+                x, jax.tree.unflatten(structure, [moved.get(i, a) for i, a in enumerate(leaves)])
+            )
 
-        def along(i: Array) -> PyTree:
-            axis = (jnp.arange(len(point)) == i).astype(point.dtype)
-            (value, slope), (_, bend) = jax.jvp(jax.value_and_grad(loss), (point,), (axis,))
-            return slope[i] ** 2, 2 * value * bend[i]
+        unit = jnp.maximum(jnp.abs(point[axis]), 1)
+        middle, ahead, behind = jax.vmap(jax.vmap(loss))(unit * np.outer([0, 1, -1], SHIFTS))
+        shifts = jnp.where(jnp.isfinite(ahead + behind), unit * SHIFTS, 0)  # an overflow shows nothing
+        far, size = jnp.argmax(shifts), jnp.sqrt(middle[0])
+        slope = jnp.sqrt((ahead[far] + behind[far]) / 2 - middle[0]) / shifts[far]
+        roots = jnp.sqrt(jnp.stack([jnp.maximum(ahead, behind), jnp.minimum(ahead, behind)]))
+        error = jnp.abs(jnp.abs(size + np.array([[1], [-1]]) * slope * shifts) - roots)
+        fits = jnp.all((shifts == 0) | (error <= 1e-6 * (size + roots) + 1e-11 * slope * unit))
+        is_factor = jnp.abs(slope * jnp.abs(point[axis]) - size) <= 1e-9 * size  # as a weight is
+        return jnp.stack([fits, (slope * shifts[far] > size) & ~is_factor])
 
-        return jax.lax.map(along, jnp.arange(len(point)))
-
-    for moving in (floats, {}):
-        try:
-            with jax.enable_x64():
-                squares, products = map(np.asarray, jax.jit(jax.vmap(misfits))(leaves, moving))
-        except (TypeError, ValueError, NotImplementedError):  # the loss has no derivative in its data
-            continue
-        return bool(np.any(np.abs(squares - products).sum(axis=0) < 1e-6 * squares.sum(axis=0)))
-    return False
+    index = np.linspace(0, local.n - 1, min(local.n, SAMPLE_ROWS)).astype(int)
+    sample = jax.tree.map(lambda a: widened(np.asarray(a)[index]), local.problem.data)
+    count = local.size + sum(a[0].size for a in jax.tree.leaves(sample) if a.dtype == float)
+    with jax.enable_x64():
+        on_sample = lambda axis: jax.vmap(along, (None, 0, None))(local.x, sample, axis)
+        found = np.asarray(jax.lax.map(on_sample, np.arange(count)))
+    share = found[..., 0].all(axis=1) * found[..., 1].mean(axis=1)
+    on_all = local.over_rows(along, 3 * len(SHIFTS) * max(count, local.width))
+    return bool(share.any()) and all(fits[:, 0].all() for _, fits in on_all(share.argmax()))
 
 
 def has_penalty(local: Local) -> bool:
