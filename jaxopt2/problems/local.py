@@ -1,5 +1,6 @@
 """The derivatives of each row's loss at one point, in float64 and a chunk of rows at a time."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -69,11 +70,13 @@ class Local:
 
         return chunks
 
-    def gradients(self) -> Iterator[tuple[slice, np.ndarray]]:
-        return self.over_rows(jax.grad(self.loss), self.size)()
+    @functools.cached_property
+    def gradients(self) -> Callable[[], Iterator[tuple[slice, np.ndarray]]]:
+        return self.over_rows(jax.grad(self.loss), self.size)
 
-    def hessians(self) -> Iterator[tuple[slice, np.ndarray]]:
-        return self.over_rows(jax.hessian(self.loss), self.size * max(self.size, self.width))()
+    @functools.cached_property
+    def hessians(self) -> Callable[[], Iterator[tuple[slice, np.ndarray]]]:
+        return self.over_rows(jax.hessian(self.loss), self.size * max(self.size, self.width))
 
     def hessian(self) -> np.ndarray:
         """Of the weighted mean."""
