@@ -1,0 +1,100 @@
+"""Success is true: on generated problems, and on the shapes that mislead a test of the gradient."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxopt2 as jo
+from jaxopt2.core.widen import widely
+from tests import generated
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("family", generated.FAMILIES)
+def test_the_default_is_right_on_generated_problems(family, dtype):
+    score = generated.score(family, 5, 60, dtype)
+    assert not score.false_successes.any() and not score.false_failures.any()
+
+
+@pytest.mark.parametrize(
+    ("method", "family", "dtype", "interface"),
+    [
+        *zip(
+            generated.METHODS,
+            itertools.cycle(["logistic", "separated", "peak"]),
+            itertools.cycle([np.float32, np.float64]),
+            itertools.cycle(["eager", "jit", "vmap", "many"]),
+        )
+    ],
+)
+def test_no_method_has_a_false_success(method, family, dtype, interface):
+    assert not generated.score(
+        family, 4, 12, dtype, generated.METHODS[method], interface
+    ).false_successes.any()
+
+
+@pytest.mark.parametrize("family", ["linear", "separated"])
+def test_without_the_hessians_matrix(family):
+    score = generated.score(family, 70, 2, np.float32)
+    assert not score.false_successes.any() and not score.false_failures.any()
+
+
+def test_a_saddle_is_left_and_a_level_floor_is_a_minimum():
+    saddle = jo.minimize(lambda x: x[0] ** 2 + (x[1] ** 2 - 1) ** 2, [1.0, 0.0])
+    assert saddle.success
+    assert_allclose(abs(saddle.x), [0, 1], atol=1e-6)
+    hinge = jo.minimize(lambda x: jnp.sum(jnp.maximum(x, 0) ** 2), [3.0, 0.5])
+    assert hinge.success and hinge.value == 0
+    product = jo.minimize(lambda x: (x[0] * x[1] - 2) ** 2, [3.0, 0.5])
+    assert product.success
+    assert_allclose(product.x.prod(), 2, rtol=1e-6)
+
+
+def test_float32_that_cannot_be_widened_says_so():
+    @jax.custom_jvp
+    def on_the_host(x):
+        return jax.pure_callback(lambda x: x, x, x, vmap_method="expand_dims")
+
+    on_the_host.defjvps(lambda dx, *_: dx)
+    t = np.arange(30.0)
+    fit = lambda t: jo.minimize(lambda b: jnp.sum((on_the_host(b)[0] + b[1] * t - np.sin(t)) ** 2), [0, 0])
+    assert fit(t).success
+    assert fit(t + 3e4).status == jo.Status.UNVERIFIED
+
+
+def test_the_first_step_ignores_the_origin():
+    first = lambda centre: (
+        jo.minimize(lambda x: -1 / (1 + (x - centre) ** 2), centre + 0.5, max_steps=1).x - centre
+    )
+    with jax.enable_x64():
+        assert_allclose(first(np.float64(6563)), first(np.float64(0)), rtol=1e-9)
+
+
+def test_a_rate_that_cannot_converge_is_no_success():
+    assert not jo.minimize(lambda x: (x - 1) ** 2, 3.0, jo.sgd(1.0)).success
+
+
+WIDENED = {
+    "scan": lambda x: jax.lax.scan(lambda total, a: (total + a, None), 0.0, x)[0],
+    "cond": lambda x: jax.lax.cond(x[0] > 0, jnp.sum, jnp.prod, x),
+    "solve": lambda x: jnp.linalg.solve(jnp.eye(2), x).sum(),
+    "root": lambda x: jax.lax.custom_root(lambda y: y - x.sum(), 0.0, lambda f, y: -f(y), lambda g, b: b),
+    "special": lambda x: x.sum() + 0 * jax.scipy.special.gammainc(x, x).sum() + 0 * x[jnp.argmax(x)],
+}
+
+
+@pytest.mark.parametrize("name", WIDENED)
+def test_widening_keeps_what_float32_loses_under_jit_and_vmap(name):
+    small = jax.jit(lambda x: widely(lambda _: WIDENED[name](x) - x[0], 1e-7))
+    found = jax.vmap(small)(jnp.array([[1e8, 1.0], [1e9, 2.0]]))
+    assert found.dtype == np.float32
+    assert_allclose(found, [1, 2])
+
+
+def test_widening_keeps_random_draws():
+    draw = lambda _: jax.random.normal(jax.random.key(0), (3,)) + jax.random.gamma(jax.random.key(1), 2.0)
+    assert_allclose(widely(draw, 1e-7), draw(None), rtol=1e-5)
