@@ -76,9 +76,8 @@ class ElasticNet(Prox):
         return Bounded(self, box)
 
     def weights(self, layout: Layout) -> tuple[Array, Array]:
-        return _spread("l1 weight", self.l1, layout), 0.0 if self.l2 is None else _spread(
-            "l2 weight", self.l2, layout
-        )
+        l2 = 0.0 if self.l2 is None else _spread("l2 weight", self.l2, layout)
+        return _spread("l1 weight", self.l1, layout), l2
 
     def apply(self, v: Array, step: Array, layout: Layout) -> Array:
         threshold = step * _spread("l1 weight", self.l1, layout)

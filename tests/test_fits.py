@@ -284,3 +284,20 @@ def test_partial_bounds_below_a_list_and_in_order():
     ]
     with pytest.raises(ValueError, match="at most upper"):
         jo.lbfgsb({"a": 2}, {"a": 1, "b": 1})
+
+
+def test_a_stiff_gradient_flow_in_forward_mode():
+    flow = lambda a: jo.gradient_flow(
+        lambda x: (a * x[0] ** 2 + 1e6 * x[1] ** 2) / 2, [1.0, 1.0], [1.0, 5.0]
+    )[:, 0]
+    assert_allclose(jax.jvp(flow, (1.0,), (1.0,)), [[1, 1], [-1, -5]] * np.exp([-1, -5]), rtol=2e-3)
+
+
+@pytest.mark.slow
+def test_stiff_kinked_and_plain_flows_in_one_batch_in_reverse_mode():
+    def end(x0, stiffness, kink):
+        fun = lambda x: (x[0] ** 2 + stiffness * x[1] ** 2) / 2 + kink * abs(x[1])
+        return jo.gradient_flow(fun, jnp.array([x0, 0.5]), [1.0])[0, 0]
+
+    found = jax.vmap(jax.value_and_grad(end))(np.ones(3), np.array([1, 1e8, 1]), np.array([0, 0, 1.0]))
+    assert_allclose(found, np.exp(-1), rtol=2e-3)

@@ -6,10 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import statsmodels.api as sm
 from numpy.testing import assert_allclose
+from sklearn.datasets import load_iris
 
 import jaxopt2 as jo
 from jaxopt2.core.widen import widely
+from jaxopt2.descent.loop import Solver
 from tests import generated
 
 
@@ -41,6 +44,50 @@ def test_no_method_has_a_false_success(method, family, dtype, interface):
 def test_without_the_hessians_matrix(family):
     score = generated.score(family, 70, 2, np.float32)
     assert not score.false_successes.any() and not score.false_failures.any()
+
+
+def test_a_probe_that_its_budget_cut_short_is_no_verdict():
+    assert not generated.score("separated", 70, 4, np.float64, seed=1).false_successes.any()
+
+
+def test_a_plain_minimum_needs_no_review(monkeypatch):
+    monkeypatch.setattr(Solver, "review", None)
+    for n in (3, 300):
+        fit = jo.minimize(lambda x: jnp.sum(jnp.exp(x) - np.linspace(1, 4, len(x)) * x), np.zeros(n))
+        assert fit.success
+        assert_allclose(fit.x, np.log(np.linspace(1, 4, n)), atol=2e-5)
+
+
+@pytest.mark.parametrize("n", [2, 50])
+def test_a_huge_entry_does_not_excuse_the_others(n):
+    fit = jo.minimize(lambda x: (x[0] - 1e9 - 20) ** 2 + jnp.sum(jnp.cosh(x[1:] - 1)), np.zeros(n))
+    assert fit.success
+    assert_allclose(fit.x[1:], 1, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "loss", [lambda z, y: jnp.logaddexp(0, z) - y * z, lambda z, y: jax.nn.softplus((1 - 2 * y) * z)]
+)
+def test_complete_separation_is_unbounded_however_the_loss_rounds(loss):
+    sizes, kind = load_iris(return_X_y=True)
+    rows = np.random.default_rng(0).integers(150, size=(20, 150))
+    each = np.c_[np.ones(150), sizes[:, 2]][rows], 1.0 * (kind == 0)[rows]
+    fits = jo.minimize_many(lambda b, data: jnp.sum(loss(data[0] @ b, data[1])), [[0, 0]], each=each)
+    assert np.all(fits.status == jo.Status.UNBOUNDED)
+
+
+def test_a_minimum_that_is_made_of_rounding_is_no_success():
+    """These counts are not overdispersed, so the dispersion runs to 0 and the log-gammas cancel."""
+    data = sm.datasets.cpunish.load_pandas()
+    X, y, gammaln = sm.add_constant(data.exog).values, data.endog.values, jax.scipy.special.gammaln
+
+    def loss(b):
+        r, z = jnp.exp(-b[-1]), X @ b[:-1]
+        return jnp.sum(
+            gammaln(r) - gammaln(y + r) - r * jnp.log(r) - y * z + (r + y) * jnp.log(r + jnp.exp(z))
+        )
+
+    assert not jo.minimize_many(loss, np.outer(np.linspace(-4, 2, 24), np.eye(8)[-1])).success.any()
 
 
 def test_a_saddle_is_left_and_a_level_floor_is_a_minimum():

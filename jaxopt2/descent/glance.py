@@ -23,10 +23,8 @@ MOST_STEPS, MOST_PRODUCTS = 3, 300
 SOFTEST, TRUSTED = 1e6, 1e-3  # the largest condition number, and the most that it may magnify rounding to
 UNSEEN = 1e-3  # the residual left of a vector with entries near 1, in which a soft direction could hide
 NEGLIGIBLE = 0.7  # a step of eps to this power
-NEARBY, SHORT = (
-    10.0,
-    300.0,
-)  # multiples of the least step that the value can show: for the probe, and for Newton's
+# The probe's length and the longest Newton step, in units of the least step that the value can show.
+NEARBY, SHORT = 10.0, 300.0
 AGREEMENT = 0.1  # of a prediction with what was found
 
 
@@ -60,7 +58,9 @@ def glance(
             _by_matrix(face, x, at_once) if n <= MATRIX_UP_TO else _by_products(face, x)
         )
         sizes, journey = jnp.abs(x) / units, jnp.abs(x - x0)
-        rounding = ROUNDINGS * eps * jnp.maximum(sizes, typical(sizes))
+        # The others' rounding spreads to an entry, but excuses at most half of its digits.
+        spread = jnp.minimum(eps * typical(sizes), eps**0.5 * (sizes + journey / units) / ROUNDINGS)
+        rounding = ROUNDINGS * jnp.maximum(eps * sizes, spread)
         rounding += eps**1.5 * typical(jnp.minimum(journey, 1) / units)  # a minimiser at 0 needs some scale
         negligible = eps**NEGLIGIBLE * jnp.minimum(level**0.5, typical(sizes + journey / units))
         visible = jnp.maximum(jnp.sqrt(eps * level / n), ROUNDINGS * largest(rounding))
@@ -77,9 +77,8 @@ def glance(
         is_short = is_sound & (typical(d) <= SHORT * visible)
         new = new._replace(value=new.value + region.penalty(new.x).astype(new.value.dtype))
         is_solution = is_short & jnp.all(left <= negligible + rounding)
-        is_converging = (is_short | is_sound & (new.value < last.point.value)) & (
-            norm(left) < AGREEMENT * norm(d)
-        )
+        is_converging = is_short | is_sound & (new.value < last.point.value)
+        is_converging &= norm(left) < AGREEMENT * norm(d)
         return tree.cast_like(Glance(new, is_solution, is_converging, last.evaluations + 3), last)
 
     going = lambda g: g.is_converging & ~g.is_solution & (g.evaluations < 3 * MOST_STEPS)

@@ -26,10 +26,8 @@ TRUSTED = 1e-3  # the most that float32's rounding may be magnified to, where it
 SHORTEST = 1e-9  # share of a Newton step
 PATIENCE = 3  # steps that lower neither the value nor the model's promise
 PROGRESS = 0.7  # the most that a step may leave of the promise; along an asymptote it is 1/e
-PROBED = (
-    0.01,
-    1e-6,
-)  # the residual left of a vector with entries near 1: cheaply, and where it matters or is free
+# The residual left of a vector with entries near 1: cheaply, and where it matters or is free.
+PROBED = 0.01, 1e-6
 SOFT = 1e4  # past this condition number, rough units will not do
 CREEP = 1e-3  # share of the line that was looked along
 
@@ -79,19 +77,8 @@ class Verdict(Node):
         zero, count = jnp.zeros((), x.dtype), jnp.int32(0)
         point = Point(x, jnp.full((), jnp.nan, self.objective.dtype), x)
         review = Review(point, jnp.int32(Status.RUNNING), zero, jnp.ones_like(x), count, count)
-        start = Walk(
-            review,
-            0 * x,
-            zero,
-            zero,
-            zero,
-            zero,
-            zero + jnp.inf,
-            jnp.bool_(False),
-            zero + 1,
-            jnp.bool_(False),
-            count,
-        )
+        no = jnp.bool_(False)
+        start = Walk(review, 0 * x, zero, zero, zero, zero, zero + jnp.inf, no, zero + 1, no, count)
         running = lambda r: (r.status == Status.RUNNING) & (r.evaluations < turns) & (r.products < budget)
         turn = lambda walk: tree.cast_like(self._turn(walk, budget, precision.astype(x.dtype)), walk)
         end = jax.lax.while_loop(lambda walk: running(walk.review), turn, start)
@@ -170,7 +157,8 @@ class Verdict(Node):
         softness = jnp.maximum(jnp.maximum(norm(seen.x), norm(d) / _or_one(norm(model.slope))), 1)
         softness = jnp.where(seen.is_flat | newton.is_flat, 1 / grain.curvature, softness)
         is_sharp = (seen.is_flat | (norm(seen.residual) <= goal)) & (left * softness <= jnp.min(grain.x))
-        is_ending &= model.is_final | (softness <= SOFT)
+        is_cut = seen.products >= limit  # by the budget, so the next review has to finish it
+        is_ending &= (model.is_final | (softness <= SOFT)) & ~is_cut
 
         def rise(step: Array) -> Array:
             x, pull = self.region.move(point, u * step)
@@ -180,7 +168,10 @@ class Verdict(Node):
             rise, model, grain, journey / u * free, tree.select(is_sloping, newton, seen), is_ending
         )
         has_ended = is_ending & (is_sharp | is_spent | newton.is_flat) & ~is_sloping & ~view.step.any()
-        status = jnp.where(view.is_asymptote, Status.UNBOUNDED, Status.CONVERGED)
+        nudge, may_end = jnp.maximum(ROUNDINGS * precision, 10 * FINEST) * x / u * free, has_ended | is_close
+        is_rough, checks = plateau.is_rough(rise, grain, nudge, journey / u * free, (limit > 0) & may_end)
+        status = jnp.where(is_rough, Status.UNVERIFIED, Status.CONVERGED)
+        status = jnp.where(view.is_asymptote, Status.UNBOUNDED, status)
         # A curved valley may fall for ever.
         status = jnp.where(walk.has_crept & seen.is_flat, Status.UNVERIFIED, status)
         away = jnp.where(newton.curvature < -grain.curvature, -newton.residual / newton.curvature, 0)
@@ -193,9 +184,11 @@ class Verdict(Node):
             jnp.where(has_ended, status, Status.RUNNING),
             review.gain,
             u,
-            review.evaluations + view.evaluations,
+            review.evaluations + view.evaluations + checks,
             review.products + model.products + newton.products + seen.products,
         )
+        is_creeping = view.step.any() & (norm(view.step) < CREEP * grain.reach)
+        is_creeping &= (seen.curvature > -plateau.FAINT) & ~is_sloping
         return Walk(
             review,
             step,
@@ -204,13 +197,9 @@ class Verdict(Node):
             grain.noise,
             grain.visible(0.0),
             jnp.where(is_small, walk.promise, jnp.minimum(promise, walk.promise)),
-            is_close,
+            is_close & ~(is_cut | is_rough),
             jnp.maximum(softness, walk.softness),
-            walk.has_crept
-            | view.step.any()
-            & (norm(view.step) < CREEP * grain.reach)
-            & (seen.curvature > -plateau.FAINT)
-            & ~is_sloping,
+            walk.has_crept | is_creeping,
             jnp.where(is_idle & ~view.step.any(), walk.idle + 1, 0),
         )
 

@@ -23,7 +23,6 @@ from jaxopt2.descent.proximal import proximal_optimality, proximal_residual
 from jaxopt2.descent.region import Proximal, Region
 from jaxopt2.descent.stepper import Mode, Move, Optimality, Solvable, Stepper
 from jaxopt2.descent.stopping import Stopping
-from jaxopt2.descent.verdict import has_run_away
 from jaxopt2.distances import Distance, Entropy
 from jaxopt2.optimizers.bfgs import InverseBFGS
 from jaxopt2.optimizers.lbfgs import LBFGS
@@ -48,11 +47,8 @@ def _argmin(objective: Objective, start: Array) -> tuple[Array, Array, Array]:
             Stopping(None, jnp.inf, objective.eps),
         )
         solver = Solver(objective, stepper, stopping, INNER_STEPS)
-        state = solver.advance(solver.init(start), INNER_STEPS)
+        state = solver.run(solver.init(start), INNER_STEPS)
         point, status = solver.outcome(state)
-        # The outer solve has its own review, so a doubt is left as it is.
-        status = jnp.where(solver.is_doubted(state), Status.STALLED, status)
-        status = jnp.where(has_run_away(point, start, objective.eps), Status.UNBOUNDED, status)
         return point.x, (status.astype("float32"), state.evaluations.astype("float32"))
 
     divide = lambda hessian, b: solve_to_digits(hessian, b, 0.85)
