@@ -46,8 +46,9 @@ def test_without_the_hessians_matrix(family):
     assert not score.false_successes.any() and not score.false_failures.any()
 
 
-def test_a_probe_that_its_budget_cut_short_is_no_verdict():
-    assert not generated.score("separated", 70, 4, np.float64, seed=1).false_successes.any()
+@pytest.mark.parametrize(("size", "count", "seed"), [(70, 4, 1), (20, 50, 2), (4, 40, 7)])
+def test_asymptotes_that_are_hard_to_see(size, count, seed):
+    assert not generated.score("separated", size, count, np.float64, seed=seed).false_successes.any()
 
 
 def test_a_plain_minimum_needs_no_review(monkeypatch):

@@ -6,6 +6,7 @@ and predicts the gradient nearby, which it does not on a plateau, at a kink or a
 """
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -50,6 +51,8 @@ def glance(
     """The values of `start` and of the result include the region's penalty."""
     eps, n = objective.eps, len(x0)
     typical = lambda v: norm(v) / n**0.5
+    # A matrix is scaled, which hides a curvature that has faded. One side of a slope's foot may agree by chance.
+    sides = jnp.array([[1], [-1]] if n <= MATRIX_UP_TO else [[1]], x0.dtype)
 
     def step(last: Glance) -> Glance:
         point, hessian = objective.curved_at(last.point.x)
@@ -67,21 +70,25 @@ def glance(
         is_firm = softness <= min(SOFTEST, TRUSTED / eps)
         d = times(jnp.where(is_firm, -units * face.slope, 0), negligible + typical(rounding))
 
-        moves = jnp.stack([d, NEARBY * visible * irregular(n, 0, x.dtype)])
+        moves = jnp.vstack([d, NEARBY * visible * sides * irregular(n, 0, x.dtype)])
         visit = lambda move: objective.at(region.move(point, face.keep(units * move))[0])
         ends = jax.lax.map(visit, moves)
-        new, probe = (jax.tree.map(lambda a, i=i: a[i], ends) for i in range(2))
-        surprise = units * face.keep(probe.grad - point.grad - hessian(probe.x - x))
-        is_sound = is_firm & new.is_finite & (largest(bound(surprise)) <= AGREEMENT * NEARBY * visible)
+        new, probes = (jax.tree.map(itemgetter(part), ends) for part in (0, slice(1, None)))
+        surprise = lambda probe: bound(units * face.keep(probe.grad - point.grad - hessian(probe.x - x)))
+        is_sound = (
+            is_firm & new.is_finite & (largest(jax.lax.map(surprise, probes)) <= AGREEMENT * NEARBY * visible)
+        )
         left = jnp.abs(bound(units * region.face(new, hessian).slope))
         is_short = is_sound & (typical(d) <= SHORT * visible)
         new = new._replace(value=new.value + region.penalty(new.x).astype(new.value.dtype))
         is_solution = is_short & jnp.all(left <= negligible + rounding)
         is_converging = is_short | is_sound & (new.value < last.point.value)
         is_converging &= norm(left) < AGREEMENT * norm(d)
-        return tree.cast_like(Glance(new, is_solution, is_converging, last.evaluations + 3), last)
+        return tree.cast_like(
+            Glance(new, is_solution, is_converging, last.evaluations + 2 + len(sides)), last
+        )
 
-    going = lambda g: g.is_converging & ~g.is_solution & (g.evaluations < 3 * MOST_STEPS)
+    going = lambda g: g.is_converging & ~g.is_solution & (g.evaluations < (2 + len(sides)) * MOST_STEPS)
     return jax.lax.while_loop(going, step, Glance(start, jnp.bool_(False), active, jnp.int32(0)))
 
 

@@ -52,6 +52,7 @@ class Walk(NamedTuple):
     visible: Array
     promise: Array  # the least fall that a Newton step has offered
     is_close: Array  # so if no step works, rounding is to blame
+    if_stuck: Array  # the status
     softness: Array  # the inverse of the least curvature seen
     has_crept: Array  # along a flat direction, by a step that the values cut short
     idle: Array
@@ -78,7 +79,20 @@ class Verdict(Node):
         point = Point(x, jnp.full((), jnp.nan, self.objective.dtype), x)
         review = Review(point, jnp.int32(Status.RUNNING), zero, jnp.ones_like(x), count, count)
         no = jnp.bool_(False)
-        start = Walk(review, 0 * x, zero, zero, zero, zero, zero + jnp.inf, no, zero + 1, no, count)
+        start = Walk(
+            review,
+            0 * x,
+            zero,
+            zero,
+            zero,
+            zero,
+            zero + jnp.inf,
+            no,
+            count + Status.STALLED,
+            zero + 1,
+            no,
+            count,
+        )
         running = lambda r: (r.status == Status.RUNNING) & (r.evaluations < turns) & (r.products < budget)
         turn = lambda walk: tree.cast_like(self._turn(walk, budget, precision.astype(x.dtype)), walk)
         end = jax.lax.while_loop(lambda walk: running(walk.review), turn, start)
@@ -109,10 +123,11 @@ class Verdict(Node):
         share = walk.share * jnp.clip(jnp.nan_to_num(parabola), 0.1, 0.5)
         new = tree.select(accepted, planned, walk._replace(share=share))
 
+        # A step that fails near the end is dropped, so that the next turn looks around the same point.
+        is_dropped = (new.share < SHORTEST) & new.is_close & (new.idle < PATIENCE)
+        new = tree.select(is_dropped, new._replace(step=0 * x, share=1.0, slope=0.0, idle=new.idle + 1), new)
         is_stuck = (new.review.status == Status.RUNNING) & ((new.share < SHORTEST) | (new.idle >= PATIENCE))
-        status = jnp.where(
-            is_stuck, jnp.where(new.is_close, Status.CONVERGED, Status.STALLED), new.review.status
-        )
+        status = jnp.where(is_stuck, new.if_stuck, new.review.status)
         is_doubtful = (precision > FINEST) & (new.softness * precision * ROUNDINGS > TRUSTED)
         status = jnp.where(is_doubtful & (status == Status.CONVERGED), Status.UNVERIFIED, status)
         status = jnp.where(
@@ -197,7 +212,8 @@ class Verdict(Node):
             grain.noise,
             grain.visible(0.0),
             jnp.where(is_small, walk.promise, jnp.minimum(promise, walk.promise)),
-            is_close & ~(is_cut | is_rough),
+            is_close,
+            jnp.where(is_close & is_ending & ~view.step.any() | view.is_asymptote, status, Status.STALLED),
             jnp.maximum(softness, walk.softness),
             walk.has_crept | is_creeping,
             jnp.where(is_idle & ~view.step.any(), walk.idle + 1, 0),
