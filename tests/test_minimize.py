@@ -36,6 +36,7 @@ def test_hard_cases_with_the_default_method(case):
     assert solve(case) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_no_false_success_on_the_hard_cases(name):
     cases = [c for c in CASES if c.bounds is None or name == "lbfgsb"]
