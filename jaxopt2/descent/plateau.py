@@ -70,7 +70,7 @@ def look(
 def is_rough(
     rise: Callable[[Array], Array], grain: Grain, nudge: Array, journey: Array, wanted: Array
 ) -> tuple[Array, Array]:
-    """Whether the value jumps about under a `nudge`, as where its terms cancel, by enough to mislead; and the evaluations.
+    """Whether a `nudge` makes the value jump by enough to mislead, as where its terms cancel; and the evaluations.
 
     That is by far more than the user's rounding, or enough to hide the tail of a slope that some variables came down.
     """
