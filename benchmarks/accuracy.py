@@ -2,11 +2,8 @@
 
 python -m benchmarks.accuracy nist FOLDER     the 27 NIST StRD nonlinear regression .dat files
 python -m benchmarks.accuracy cutest FILE     JSON of sif2jax problem names with `f0` and `f_reached`
-python -m benchmarks.accuracy generated SEED  5,000 problems of the kinds in tests/generated.py, in both precisions
 """
 
-import collections
-import itertools
 import json
 import re
 import statistics
@@ -20,7 +17,6 @@ import scipy.optimize
 from jax.numpy import arctan, cos, exp, pi, sin
 
 import jaxopt2 as jo
-from tests import generated
 
 
 def saturation(b, x):
@@ -160,32 +156,6 @@ def score(cases):
         )
 
 
-def score_generated(seed):
-    """Each family and precision gets the default at three sizes, and two other methods in turn."""
-    tallies, others = collections.defaultdict(collections.Counter), itertools.cycle(generated.METHODS)
-    for name, family in generated.FAMILIES.items():
-        for dtype in (np.float32, np.float64):
-            plain = not family.weight and family.lower is None
-            runs = [("default", 4, 140), ("default", 20, 50), ("default", 70, 4)]
-            for method, size, count in runs + [(next(others), 6, 55) for _ in range(2 * plain)]:
-                score = generated.score(name, size, count, dtype, generated.METHODS.get(method), seed=seed)
-                wrong = dict(successes=score.false_successes.sum(), failures=score.false_failures.sum())
-                tallies[method].update(problems=count, **wrong)
-                if any(wrong.values()):
-                    print(
-                        name, size, dtype.__name__, method, *map(np.flatnonzero, score[:2]), file=sys.stderr
-                    )
-    for method, tally in tallies.items():
-        print(
-            "{}: {problems} problems, {successes} false successes, {failures} failures".format(
-                method, **tally
-            )
-        )
-
-
 if __name__ == "__main__":
-    if sys.argv[1] == "generated":
-        score_generated(int(sys.argv[2]))
-    else:
-        jax.config.update("jax_enable_x64", True)
-        score({"nist": nist_cases, "cutest": cutest_cases}[sys.argv[1]](sys.argv[2]))
+    jax.config.update("jax_enable_x64", True)
+    score({"nist": nist_cases, "cutest": cutest_cases}[sys.argv[1]](sys.argv[2]))

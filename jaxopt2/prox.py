@@ -23,8 +23,6 @@ __all__ = ["box", "custom", "elastic_net", "group_lasso", "l1", "l2_ball", "nonn
 class Prox(Node):
     """Subclasses work on the parameters as one vector."""
 
-    has_penalty = True  # that `measure` knows
-
     @settings.own()
     def __call__(self, v: PyTree, step: Array = 1.0) -> PyTree:
         layout = Layout.of(v := arrays.stack_lists("v", v))
@@ -74,10 +72,6 @@ class ElasticNet(Prox):
     def within(self, box: Box, params: PyTree) -> Prox:
         box.check(params)
         return Bounded(self, box)
-
-    def weights(self, layout: Layout) -> tuple[Array, Array]:
-        l2 = 0.0 if self.l2 is None else _spread("l2 weight", self.l2, layout)
-        return _spread("l1 weight", self.l1, layout), l2
 
     def apply(self, v: Array, step: Array, layout: Layout) -> Array:
         threshold = step * _spread("l1 weight", self.l1, layout)
@@ -166,10 +160,6 @@ class Ball(Prox):
 class Custom(Prox):
     operator: Any
     value: Any
-
-    @property
-    def has_penalty(self) -> bool:  # type: ignore[override]
-        return self.value is not None
 
     def apply(self, v: Array, step: Array, layout: Layout) -> Array:
         step = jnp.where(step == 0, layout.eps**2, step)  # it may divide by the step

@@ -58,14 +58,3 @@ def descend(optimizer, fun, params, steps):
         return (optax.apply_updates(params, updates), state), None
 
     return jax.lax.scan(step, (params, optimizer.init(params)), length=steps)[0]
-
-
-def with_jacobians(function):
-    """Its value, and its Jacobians by forward and by reverse mode, from one compiled solve."""
-
-    @jax.jit
-    def call(x):
-        value, linear = jax.linearize(function, x)
-        return value, jax.jacfwd(linear)(x), jax.jacrev(linear)(x)
-
-    return call

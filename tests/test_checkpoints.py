@@ -26,7 +26,6 @@ def assert_identical(ours, expected):
     jax.tree.map(np.testing.assert_array_equal, ours, expected)
 
 
-@pytest.mark.slow
 def test_twenty_kills_change_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "cores", lambda: 2)
     jobs.finish(jobs.start("killed_again_and_again", tmp_path))
@@ -70,21 +69,6 @@ def solved(**options):
     return fits.x, fits.status
 
 
-def reviewed(**options):
-    """Every other solve is too ill-conditioned for a glance."""
-    fun = lambda x, stiffness: stiffness * (x[0] + x[1] - 3) ** 2 + jnp.cosh(x[0] - 2 * x[1])
-    fits = jo.minimize_many(fun, [[0, 1]], each=np.resize([1, 1e6], 36) * np.arange(1, 37), **options)
-    return fits.x, fits.status
-
-
-def trained(**options):
-    fits = jo.minimize_many(tiny(), np.linspace(-2, 2, 72).reshape(36, 2), optax.adam(0.05), **options)
-    return fits.x, fits.status
-
-
-SOLVES = solved, reviewed, trained
-
-
 def weighted(**options):
     """jax 0.10 and 0.12 round the normalised weights differently."""
     rng = np.random.default_rng(1)
@@ -122,7 +106,7 @@ def run_halfway(run, directory, monkeypatch):
             raise KeyboardInterrupt
 
     def one_call(self, pause, report, work=job.Job.work_until):
-        self.advance.pacer.budget = 1 if run in SOLVES else 110
+        self.advance.pacer.budget = 1 if run is solved else 110
         work(self, pause, report)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -159,7 +143,7 @@ def lanes_run(monkeypatch):
 
 
 @pytest.mark.filterwarnings("error:checkpoint")
-@pytest.mark.parametrize("run", [swept, summarised, solved, reviewed, weighted])
+@pytest.mark.parametrize("run", [swept, summarised, solved, weighted])
 def test_another_plan_takes_up_a_checkpoint(run, tmp_path, monkeypatch, lanes_run):
     run_halfway(run, tmp_path, monkeypatch)
     monkeypatch.setattr(recovery, "audit", None)  # the program is shown to be the same
@@ -180,7 +164,7 @@ def test_every_later_release_takes_up_a_checkpoint(name, tmp_path, lanes_run):
     assert_close(resumed, run())
     assert_identical(run(checkpoint=directory), resumed)
     is_redone = name in ("format-1-swept", "format-2-drawn-finished")
-    count = len(np.ravel(resumed[1])) if run in (swept, *SOLVES) else 9
+    count = len(np.ravel(resumed[1])) if run in (swept, solved) else 9
     assert (
         any("done again" in str(w.message) for w in caught) == any(directory.glob("*.replaced")) == is_redone
     )

@@ -49,30 +49,32 @@ def test_the_value_obeys_the_envelope_theorem_and_the_start_has_no_effect():
 
 
 @pytest.mark.parametrize("p", [5, 80])
-def test_problem_data_with_badly_scaled_columns(p):
+@pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+def test_problem_data_with_badly_scaled_columns(p, mode):
     rng = np.random.default_rng(p)
     X, y = rng.normal(size=(2 * p, p)) * np.geomspace(1, 1e4 if p < 10 else 1e2, p), rng.normal(size=2 * p)
     solve = lambda head: jo.minimize(jo.problems.least_squares(X, jnp.append(head, y[2:])), np.zeros(p)).x[:3]
-    np.testing.assert_allclose(
-        ref.with_jacobians(solve)(y[:2])[1:], [np.linalg.pinv(X)[:3, :2]] * 2, rtol=1e-6
-    )
+    np.testing.assert_allclose(mode(solve)(y[:2]), np.linalg.pinv(X)[:3, :2], rtol=1e-6)
 
 
 @pytest.mark.parametrize("n", [4, 80])
-def test_active_bounds(n):
+@pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+def test_active_bounds(n, mode):
     def solve(t):
         chain = lambda x: jnp.sum((x - t[0] * np.linspace(-1, 1, n)) ** 2) + jnp.sum(jnp.diff(x) ** 4)
         return jo.minimize(chain, np.zeros(n), lower=t[1], upper=t[2]).x[np.array([0, n // 2, n - 1])]
 
-    t, solve = np.array([2.0, -0.83, 1.07]), ref.with_jacobians(solve)
-    expected = [central_difference(lambda h, e=e: solve(t + h * e)[0], 0.0, 1e-5) for e in np.eye(3)]
-    np.testing.assert_allclose(solve(t)[1:], [np.transpose(expected)] * 2, atol=1e-5)
+    t, solve = np.array([2.0, -0.83, 1.07]), jax.jit(solve)
+    expected = [central_difference(lambda h, e=e: solve(t + h * e), 0.0, 1e-5) for e in np.eye(3)]
+    np.testing.assert_allclose(mode(solve)(t), np.transpose(expected), atol=1e-5)
 
 
 @pytest.mark.parametrize("n", [2, 80])
-def test_a_singular_system_gives_nan(n):
+@pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+def test_a_singular_system_gives_nan(n, mode):
     solve = lambda t: jo.minimize(lambda x: (x.sum() - t) ** 2, np.zeros(n)).x.sum()
-    np.testing.assert_allclose(ref.with_jacobians(solve)(1.0), [1, np.nan, np.nan])
+    np.testing.assert_allclose(solve(1.0), 1.0)
+    assert np.isnan(mode(solve)(1.0))
 
 
 @pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
@@ -86,7 +88,6 @@ def test_a_failed_solve_gives_nan_and_spares_its_neighbours(mode):
     np.testing.assert_allclose(np.diag(many), [0.5, np.nan, 0.25])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
     [jo.heavy_ball(0.1, 0.5), jo.gradient_descent(), jo.bfgs(), jo.lbfgs(), jo.newton(), jo.lbfgsb(-1, 0.6)],
@@ -96,8 +97,7 @@ def test_unrolled_derivatives_of_a_few_steps(method):
         options = dict(args=(t * THETA,), max_steps=3, derivative="unrolled")
         return jo.minimize(fun, jnp.array([t / 3, -0.4]), method, **options).x.sum()
 
-    both = jax.jit(jax.value_and_grad(solve))
-    np.testing.assert_allclose(both(1.1)[1], central_difference(lambda t: both(t)[0], 1.1), rtol=1e-5)
+    np.testing.assert_allclose(jax.grad(solve)(1.1), central_difference(solve, 1.1), rtol=1e-5)
 
 
 @pytest.mark.parametrize("method", [None, jo.sgd(0.2), jo.newton()])

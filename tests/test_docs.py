@@ -63,7 +63,6 @@ PRINTED = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_example(example, capsys):
     if example.stem == "train_nnx":

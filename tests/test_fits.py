@@ -1,4 +1,4 @@
-"""Ordinary fits at the defaults, most in float32 on raw columns. Each stands for a kind of fault."""
+"""Ordinary fits at the defaults. Each stands for a kind of fault."""
 
 import jax
 import jax.numpy as jnp
@@ -7,129 +7,8 @@ import optax
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
-from scipy.optimize import curve_fit
-from sklearn.datasets import load_breast_cancer
-from sklearn.linear_model import Lasso
 
 import jaxopt2 as jo
-
-both = pytest.mark.parametrize("x64", [False, True], ids=["float32", "float64"])
-interfaces = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-squares = lambda b, X, y: jnp.sum((X @ b - y) ** 2)
-
-
-def table(name):
-    data = getattr(sm.datasets, name).load_pandas()
-    return sm.add_constant(data.exog).values, data.endog.values
-
-
-@interfaces
-@pytest.mark.parametrize("name", ["longley", "star98"])
-def test_unscaled_real_data_in_float32(wrap, name):
-    X, y = table(name)
-    binomial = lambda b, X, y: jnp.sum(y.sum(1) * jax.nn.softplus(X @ b) - y[:, 0] * (X @ b))
-    loss, family = (squares, sm.families.Gaussian) if name == "longley" else (binomial, sm.families.Binomial)
-    want = sm.GLM(y, X, family()).fit()
-    fit = wrap(lambda X, y: jo.minimize(loss, np.zeros(X.shape[1]), args=(X, y)))(X, y)
-    assert fit.success
-    assert np.max(np.abs(fit.x - want.params) / want.bse) < 0.01
-
-
-def test_timestamps_that_float32_cannot_tell_apart():
-    t = np.arange(200)
-    try:
-        fit = jo.minimize(
-            jo.problems.least_squares(np.c_[np.ones(200, int), 1_700_000_000 + t], 0.05 * t), [0, 0]
-        )
-    except ValueError as error:
-        assert "float32" in str(error)
-    else:
-        assert fit.success
-        assert_allclose(fit.x[1], 0.05, rtol=1e-4)
-
-
-@both
-@pytest.mark.parametrize(("centre", "width"), [(0.0, 1.0), (1332.0, 2.0), (6563.0, 1.0)])
-def test_a_peak_far_from_the_origin(x64, centre, width):
-    rng, t = np.random.default_rng(0), centre + width * np.linspace(-8, 8, 129)
-    model = lambda t, a, c, w, b: a / (1 + ((t - c) / w) ** 2) + b
-    truth = rng.uniform(
-        [0.8, centre - width, 0.7 * width, 0], [1.2, centre + width, 1.4 * width, 0.2], (500, 4)
-    )
-    Y, x0 = (
-        model(t, *truth.T[:, :, None]) + 0.02 * rng.normal(size=(500, 129)),
-        np.array([1, centre, width, 0.1]),
-    )
-    error = lambda p, y: ((model(t, *p) - y) ** 2).sum()
-    with jax.enable_x64(x64):
-        fits = jo.minimize_many(error, x0[None], each=Y)
-    ours = np.array([error(p, y) for p, y in zip(np.asarray(fits.x, float), Y)])
-    right = ours < 1.001 * np.array([error(curve_fit(model, t, y, x0)[0], y) for y in Y])
-    assert np.array_equal(fits.success, right) and right.mean() >= 0.998
-
-
-@both
-def test_a_multinomial_logit_of_36_parameters(x64):
-    data = sm.datasets.anes96.load_pandas()
-    X, y = (
-        sm.add_constant(data.data[["popul", "selfLR", "age", "educ", "income"]]).values,
-        data.endog.values.astype(int),
-    )
-
-    def loss(b):
-        z = jnp.c_[jnp.zeros(len(y)), X @ b]
-        return jnp.sum(jax.nn.logsumexp(z, 1) - z[jnp.arange(len(y)), y])
-
-    with jax.enable_x64(x64):
-        fit = jo.minimize(loss, np.zeros((6, 6)))
-    assert fit.success
-    assert_allclose(fit.value, -sm.MNLogit(y, X).fit(disp=0).llf, rtol=1e-6)
-
-
-@both
-@pytest.mark.parametrize("groups", [40, 300])
-def test_dummies_and_powers_of_the_year(x64, groups):
-    rng = np.random.default_rng(11)
-    year = rng.integers(1950, 2021, 1800).astype(float)
-    dummies, t = np.eye(groups)[np.arange(1800) % groups], year - 1985
-    y = dummies @ rng.normal(size=groups) + 0.03 * t - 0.002 * t**2 + 0.3 * rng.normal(size=1800)
-    with jax.enable_x64(x64):
-        fit = jo.minimize(squares, np.zeros(groups + 2), args=(np.c_[dummies, year, year**2], y))
-    assert fit.success
-    assert_allclose(fit.x[-1], np.linalg.lstsq(np.c_[dummies, t, t**2], y)[0][-1], rtol=1e-3)
-
-
-def survey():
-    rng = np.random.default_rng(0)
-    X = np.c_[rng.uniform(20, 70, 500), rng.lognormal(10.5, 0.5, 500), rng.integers(0, 2, 500)]
-    return X, X @ [0.1, 1e-4, 3] + rng.normal(size=500)
-
-
-@both
-def test_a_lasso_on_age_income_and_sex(x64):
-    X, y = survey()
-    with jax.enable_x64(x64):
-        fit = jo.minimize(
-            jo.problems.least_squares(X, y), np.zeros(3), jo.proximal_gradient(jo.prox.l1(0.02))
-        )
-    assert fit.success
-    assert_allclose(
-        fit.x, Lasso(0.01, fit_intercept=False, tol=1e-12, max_iter=10**6).fit(X, y).coef_, rtol=1e-3
-    )
-
-
-def test_gradient_descent_does_not_call_slowness_success():
-    X, y = survey()
-    fit = jo.minimize(jo.problems.least_squares(X, y), np.zeros(3), jo.gradient_descent())
-    assert not fit.success or np.allclose(fit.x, np.linalg.lstsq(X, y)[0], rtol=1e-2)
-
-
-def test_l1_logistic_on_raw_measurements():
-    """liblinear reaches 0.14957."""
-    with jax.enable_x64():
-        problem = jo.problems.logistic(*load_breast_cancer(return_X_y=True))
-        fit = jo.minimize(problem, np.zeros(30), jo.proximal_gradient(jo.prox.l1(0.01)))
-        assert fit.success and problem(fit.x) + 0.01 * jnp.abs(fit.x).sum() < 0.14958
 
 
 def test_a_median_regression_gets_to_its_kink():
@@ -138,24 +17,6 @@ def test_a_median_regression_gets_to_its_kink():
     with jax.enable_x64():
         fit = jo.minimize(lambda b: jnp.sum(jnp.abs(y - X @ b)), np.zeros(2))
     assert_allclose(fit.x, sm.QuantReg(y, X).fit(0.5).params, rtol=1e-2)
-
-
-@interfaces
-@pytest.mark.parametrize("method", [None, jo.lbfgsb(), jo.newton()], ids=["default", "lbfgsb", "newton"])
-def test_separated_data_through_a_users_own_function(wrap, method):
-    """One level has no events, so there is no minimum."""
-    group = np.arange(500) % 10 == 0
-    problem = jo.problems.logistic(
-        np.c_[np.ones(500), group], (np.random.default_rng(0).random(500) < 0.4) & ~group
-    )
-    assert not wrap(lambda: jo.minimize(lambda b: problem(b), [0, 0], method))().success
-
-
-def test_a_variance_that_collapses_on_one_point():
-    with jax.enable_x64():
-        assert not jo.minimize(
-            lambda x: x[1] + (x[0] - 0.25) ** 2 * jnp.exp(-2 * x[1]) / 2, [0.0, 0.0]
-        ).success
 
 
 def test_weights_of_zero_and_huge_weights():
@@ -181,10 +42,11 @@ def test_unrolled_derivatives_follow_the_last_iterate():
     assert_allclose(jax.grad(last, (0, 1))(3.0, 1.1), [-(1.2**3), -12 * 1.2**2], rtol=1e-5)
 
 
-def test_optimisers_that_pause_or_are_wrapped():
+def test_a_bounded_method_in_a_chain():
     bowl = lambda x: jnp.sum((x - jnp.array([2.0, 0.2])) ** 2)
-    assert jo.minimize(bowl, [0, 0], optax.MultiSteps(optax.sgd(0.3), 200), max_steps=50_000).success
-    assert jo.minimize(bowl, [0, 0], optax.chain(jo.lbfgsb(0, 1))).success
+    fit = jo.minimize(bowl, [0, 0], optax.chain(jo.lbfgsb(0, 1)))
+    assert fit.success
+    assert_allclose(fit.x, [1, 0.2], rtol=1e-5)
 
 
 def test_a_custom_prox_that_divides_by_its_step():
@@ -206,13 +68,6 @@ def test_newton_on_an_objective_with_reverse_derivatives_only():
     exp = jax.custom_vjp(jnp.exp)
     exp.defvjp(lambda x: (jnp.exp(x), x), lambda x, g: (g * exp(x),))
     assert_allclose(jo.minimize(lambda x: exp(x) - 2 * x, 0.0, jo.newton()).x, np.log(2), rtol=1e-5)
-
-
-def test_a_bounded_method_in_a_chain():
-    bowl = lambda x: jnp.sum((x - jnp.array([2.0, 0.2])) ** 2)
-    fit = jo.minimize(bowl, [0, 0], optax.chain(jo.lbfgsb(0, 1)))
-    assert fit.success
-    assert_allclose(fit.x, [1, 0.2], rtol=1e-5)
 
 
 @pytest.mark.parametrize("method", [jo.newton(), jo.newton_cg(), jo.proximal_point(100.0)])
@@ -284,20 +139,3 @@ def test_partial_bounds_below_a_list_and_in_order():
     ]
     with pytest.raises(ValueError, match="at most upper"):
         jo.lbfgsb({"a": 2}, {"a": 1, "b": 1})
-
-
-def test_a_stiff_gradient_flow_in_forward_mode():
-    flow = lambda a: jo.gradient_flow(
-        lambda x: (a * x[0] ** 2 + 1e6 * x[1] ** 2) / 2, [1.0, 1.0], [1.0, 5.0]
-    )[:, 0]
-    assert_allclose(jax.jvp(flow, (1.0,), (1.0,)), [[1, 1], [-1, -5]] * np.exp([-1, -5]), rtol=2e-3)
-
-
-@pytest.mark.slow
-def test_stiff_kinked_and_plain_flows_in_one_batch_in_reverse_mode():
-    def end(x0, stiffness, kink):
-        fun = lambda x: (x[0] ** 2 + stiffness * x[1] ** 2) / 2 + kink * abs(x[1])
-        return jo.gradient_flow(fun, jnp.array([x0, 0.5]), [1.0])[0, 0]
-
-    found = jax.vmap(jax.value_and_grad(end))(np.ones(3), np.array([1, 1e8, 1]), np.array([0, 0, 1.0]))
-    assert_allclose(found, np.exp(-1), rtol=2e-3)

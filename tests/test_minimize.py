@@ -22,12 +22,9 @@ METHODS = {
 }
 
 
-def solve(case, method=None, among=()):
-    """The cases `among` which it is picked share one compiled solver."""
+def solve(case, method=None):
     lower, upper = case.bounds or (None, None)
-    pick = lambda x, i: jax.lax.switch(i, [other.fun for other in among], x)
-    fun, args = (pick, (jnp.int32([c.name for c in among].index(case.name)),)) if among else (case.fun, ())
-    fit = jo.minimize(fun, case.x0, method, args=args, lower=lower, upper=upper)
+    fit = jo.minimize(case.fun, case.x0, method, lower=lower, upper=upper)
     return judge(case, fit.x, fit.success)
 
 
@@ -36,12 +33,9 @@ def test_hard_cases_with_the_default_method(case):
     assert solve(case) is None
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_no_false_success_on_the_hard_cases(name):
-    cases = [c for c in CASES if c.bounds is None or name == "lbfgsb"]
-    kind = lambda c: (jax.tree.map(jax.typeof, c.x0), c.bounds is None)
-    verdicts = {c.name: solve(c, METHODS[name], [d for d in cases if kind(d) == kind(c)]) for c in cases}
+    verdicts = {c.name: solve(c, METHODS[name]) for c in CASES if c.bounds is None or name == "lbfgsb"}
     faults = {case: verdict for case, verdict in verdicts.items() if verdict}
     assert not [v for v in faults.values() if name != "gradient_descent" or "false success" in v], faults
 

@@ -79,19 +79,18 @@ def test_non_negative_least_squares_match_scipy_alone_and_batched():
 
 
 @pytest.mark.parametrize("p", [20, 70])
+@pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
 @pytest.mark.parametrize("name", ["l1", "group_lasso", "simplex"])
-def test_derivatives_in_the_penalty(name, p):
+def test_derivatives_in_the_penalty(name, mode, p):
     """The system is a matrix for 20 parameters, and an operator for 70."""
     X, y = regression(150, 70)
     groups = {"groups": np.arange(p) // 5} if name == "group_lasso" else {}
     make = lambda t: getattr(jo.prox, name)(t, **groups)
     problem = jo.problems.least_squares(X[:, :p], y)
-    solve = ref.with_jacobians(
-        lambda t: jo.minimize(problem, np.zeros(p), jo.proximal_gradient(make(t))).x[:3]
-    )
-    expected = (solve(0.5001)[0] - solve(0.4999)[0]) / 2e-4
+    solve = jax.jit(lambda t: jo.minimize(problem, np.zeros(p), jo.proximal_gradient(make(t))).x[:3])
+    expected = (solve(0.5001) - solve(0.4999)) / 2e-4
     assert abs(expected).max() > 0.01
-    np.testing.assert_allclose(solve(0.5)[1:], [expected] * 2, atol=1e-5)
+    np.testing.assert_allclose(mode(solve)(0.5), expected, atol=1e-5)
 
 
 def test_a_step_too_small_to_move_x_is_not_success():

@@ -86,10 +86,7 @@ def evaluating(name: str, x0: Any) -> Iterator[None]:
         kind = TypeError if isinstance(error, jax.errors.JAXTypeError) else ValueError
         cause = str(error).partition("\n")[0]
         if isinstance(error, jax.errors.JAXTypeError):
-            cause += (
-                ". Write it with jax.numpy in place of numpy, and jnp.where in place of if. "
-                "To index a NumPy array by a traced value, give it to jnp.asarray first"
-            )
+            cause += ". Write it with jax.numpy in place of numpy, and jnp.where in place of if"
         if isinstance(error, OverflowError):
             cause += " An int in args or in a closure must fit in 32 bits: convert it to float, or enable x64"
         raise kind(f"{name} cannot be evaluated on x0 of shape {tree.shapes(x0)}: {cause}") from error

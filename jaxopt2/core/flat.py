@@ -70,7 +70,6 @@ class Modes(NamedTuple):
 
     reverse: bool = True
     second: bool = True  # forward mode over the gradient
-    is_plain: bool = True  # it has no open-ended loop or foreign code, so a derivative is quick to compile
 
 
 class Objective(Node):
@@ -93,25 +92,23 @@ class Objective(Node):
         return Point(x, value, grad.astype(x.dtype))
 
     def hessian(self, x: Array) -> Array:
-        return jax.vmap(self.curved_at(x)[1])(jnp.eye(len(x), dtype=x.dtype))
+        return jax.vmap(self.hessian_times(x))(jnp.eye(len(x), dtype=x.dtype))
 
-    def curved_at(self, x: Array, precision: Array | None = None) -> tuple[Point, Callable[[Array], Array]]:
-        """The point, and products with its Hessian: if need be, by central differences that suit this `precision`."""
-        gradient = lambda x: ((point := self.at(x)).grad, point)
+    def hessian_times(self, x: Array) -> Callable[[Array], Array]:
+        """Products with the Hessian at x: if need be, by central differences."""
+        gradient, eps = lambda x: self.at(x).grad, self.eps
         if self.modes.second and self.modes.reverse:
-            _, times, point = jax.linearize(gradient, x, has_aux=True)
-            return point, times
+            return jax.linearize(gradient, x)[1]
         if self.modes.second:  # a loop cannot be split into its linear part and the rest
-            return self.at(x), lambda v: jax.jvp(gradient, (x,), (v,), has_aux=True)[1]
-        eps = self.eps if precision is None else precision
+            return lambda v: jax.jvp(gradient, (x,), (v,))[1]
 
         def differenced(v: Array) -> Array:
             size = jnp.max(jnp.abs(v) / jnp.where(x == 0, 1, jnp.maximum(jnp.abs(x), eps ** (1 / 6))))
             step = eps ** (1 / 3) / jnp.where(size > 0, size, 1)
-            ahead, behind = jax.lax.map(lambda h: self.at(x + h * v).grad, jnp.stack([step, -step]))
+            ahead, behind = jax.lax.map(lambda h: gradient(x + h * v), jnp.stack([step, -step]))
             return (ahead - behind) / (2 * step)
 
-        return self.at(x), differenced
+        return differenced
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -168,17 +165,14 @@ def product(a: Array, b: Array) -> Array:
 
 def solve_definite(matrix: Array, vector: Array) -> Array:
     """Solve a symmetric system. The answer is NaN unless the matrix is positive definite."""
-    if len(vector) <= 12:  # at this size a library call costs more
-        return eliminated(jnp.column_stack([matrix, vector]))[:, 0]
-    return jax.scipy.linalg.cho_solve((jax.lax.linalg.cholesky(matrix, symmetrize_input=False), True), vector)
+    n = len(vector)
+    if n > 12:
+        return jax.scipy.linalg.cho_solve(
+            (jax.lax.linalg.cholesky(matrix, symmetrize_input=False), True), vector
+        )
 
-
-def eliminated(system: Array) -> Array:
-    """A⁻¹B from [A B], by Gauss–Jordan. It is NaN unless the symmetric A is positive definite."""
-    n = len(system)
-
-    def eliminate(k: Array, system: Array) -> Array:
+    def eliminate(k: Array, system: Array) -> Array:  # Gauss–Jordan: at this size a library call costs more
         row = system[k] / jnp.where(system[k, k] > 0, system[k, k], jnp.nan)
         return jnp.where(jnp.arange(n)[:, None] == k, row, system - system[:, k, None] * row)
 
-    return jax.lax.fori_loop(0, n, eliminate, system)[:, n:]
+    return jax.lax.fori_loop(0, n, eliminate, jnp.column_stack([matrix, vector]))[:, n]

@@ -1,12 +1,11 @@
-"""Linear systems: those behind an implicit derivative, which are NaN if singular, and Newton steps."""
+"""The linear system behind an implicit derivative. A singular one gives NaN."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxopt2.core.flat import combine, dot, irregular, largest, length
+from jaxopt2.core.flat import combine, dot, irregular, largest
 from jaxopt2.core.loops import map_in_chunks
 from jaxopt2.core.tree import Array
 
@@ -35,8 +34,8 @@ def matrix_free(keep: Linear, hessian: Linear, x: Array) -> tuple[Linear, Linear
     drop = lambda v: v - keep(v)
     operator = lambda u: keep(drop(u) + hessian(keep(u)))
     # A singular system can still be solved for some right-hand sides, but not for a generic one.
-    regular = jnp.isfinite(jnp.sum(solve_to_digits(operator, keep(irregular(len(x), 0, x.dtype)), 0.5)))
-    solve = lambda c: jnp.where(regular, keep(solve_to_digits(operator, keep(c), 0.85)), jnp.nan)
+    regular = jnp.isfinite(jnp.sum(conjugate_gradient(operator, keep(irregular(len(x), 0, x.dtype)), 0.5)))
+    solve = lambda c: jnp.where(regular, keep(conjugate_gradient(operator, keep(c), 0.85)), jnp.nan)
 
     def transposed(c: Array) -> Array:
         v = solve(c)
@@ -45,84 +44,23 @@ def matrix_free(keep: Linear, hessian: Linear, x: Array) -> tuple[Linear, Linear
     return lambda b: solve(b + drop(b) - hessian(drop(b))) + drop(b), transposed
 
 
-def solve_to_digits(operator: Linear, b: Array, digits: float) -> Array:
-    """Solve to a relative residual of eps^digits, or give NaN."""
-    goal = jnp.finfo(b.dtype).eps ** digits * length(b)
-    found = conjugate_gradient(operator, b, goal, min(100 * len(b), 10**5))
-    return jnp.where(found.is_solved, found.x, jnp.nan)
-
-
-class Conjugate(NamedTuple):
-    x: Array
-    is_solved: Array
-    softest: Array  # of the curvatures along its search directions
-    stiffest: Array
-
-
-def conjugate_gradient(operator: Linear, b: Array, goal: Array, limit: int) -> Conjugate:
-    """Solve to a residual norm of `goal` in `limit` products. It fails at a curvature that rounding could give."""
+def conjugate_gradient(operator: Linear, b: Array, digits: float) -> Array:
+    """Solve to a relative residual of eps^digits. NaN if that fails or a curvature is at rounding level."""
     eps, size = jnp.finfo(b.dtype).eps, largest(b)
-    b, goal = (a / jnp.where(size > 0, size, 1) for a in (b, goal))
+    b = b / jnp.where(size > 0, size, 1)
+    goal = eps ** (2 * digits) * dot(b, b)
 
     def iterate(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        count, x, residual, search, squares, softest, stiffest = carry
+        count, x, residual, search, squares, stiffest = carry
         product = operator(search)
-        bend, norm = dot(search, product), dot(search, search)
-        softest, stiffest = jnp.minimum(softest, bend / norm), jnp.maximum(stiffest, bend / norm)
-        step = jnp.where(softest > eps * stiffest, squares / bend, jnp.nan)
-        residual = residual - step * product
+        curvature, norm = dot(search, product), dot(search, search)
+        stiffest = jnp.maximum(stiffest, curvature / norm)
+        length = jnp.where(curvature > eps * stiffest * norm, squares / curvature, jnp.nan)
+        residual = residual - length * product
         new = dot(residual, residual)
-        return (
-            count + 1,
-            x + step * search,
-            residual,
-            residual + new / squares * search,
-            new,
-            softest,
-            stiffest,
-        )
+        return count + 1, x + length * search, residual, residual + new / squares * search, new, stiffest
 
-    running = lambda carry: (carry[4] > goal**2) & (carry[0] < limit)
-    zero = jnp.zeros((), b.dtype)
-    start = (0, jnp.zeros_like(b), b, b, dot(b, b), zero + jnp.inf, zero)
-    _, x, _, _, squares, softest, stiffest = jax.lax.while_loop(running, iterate, start)
-    return Conjugate(x * size, squares <= goal**2, softest, stiffest)
-
-
-class Residual(NamedTuple):
-    x: Array
-    residual: Array
-    products: Array
-    is_flat: Array  # the residual is a direction of no curvature, or of negative curvature
-    curvature: Array  # along the last residual but one; along the last if `is_flat`
-
-
-def conjugate_residual(operator: Linear, b: Array, goal: Array, flat: Array, limit: Array) -> Residual:
-    """Solve a symmetric system to a residual norm of `goal`, or until the curvature along that is below `flat`.
-
-    The residual only ever shrinks. So where there is no solution it ends as the part of b that the operator cannot
-    reach, and x stays bounded (Liu and Roosta).
-    """
-
-    def iterate(
-        carry: tuple[Residual, Array, Array, Array, Array],
-    ) -> tuple[Residual, Array, Array, Array, Array]:
-        (x, residual, products, *_), search, image, before, squares = carry
-        product = operator(residual)
-        bend = dot(residual, product)
-        search, image = residual + bend / before * search, product + bend / before * image
-        is_flat = ~(bend > flat * squares)
-        step = jnp.where(is_flat, 0, bend / dot(image, image))
-        x, residual = x + step * search, residual - step * image
-        return (
-            Residual(x, residual, products + 1, is_flat, bend / squares),
-            search,
-            image,
-            bend,
-            dot(residual, residual),
-        )
-
-    running = lambda carry: (carry[4] > goal**2) & ~carry[0].is_flat & (carry[0].products < limit)
-    zeros, one = jnp.zeros_like(b), jnp.ones((), b.dtype)
-    start = Residual(zeros, b, jnp.int32(0), jnp.bool_(False), one), zeros, zeros, one, dot(b, b)
-    return jax.lax.while_loop(running, iterate, start)[0]
+    running = lambda carry: (carry[4] > goal) & (carry[0] < min(100 * len(b), 10**5))
+    start = (0, jnp.zeros_like(b), b, b, dot(b, b), jnp.zeros((), b.dtype))
+    _, x, _, _, squares, _ = jax.lax.while_loop(running, iterate, start)
+    return jnp.where(squares <= goal, x * size, jnp.nan)

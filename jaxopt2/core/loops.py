@@ -62,15 +62,6 @@ def differentiated_as(
     return function
 
 
-@jax.custom_jvp
-def moving_as(value: Array, other: Array, factor: Array) -> Array:
-    """`value`, with `factor` times the derivatives of `other`, which costs nothing unless they are taken."""
-    return value
-
-
-moving_as.defjvp(lambda x, dx: (moving_as(*x), x[2].astype(x[0].dtype) * dx[1]))
-
-
 def rarely(needed: Array, change: Callable[[T, PyTree], T], state: T, inputs: PyTree) -> T:
     """`change(state, inputs)` if `needed`, else `state`.
 

@@ -41,6 +41,6 @@ def _tried(jaxpr: Any, first: int, leaves: int) -> Modes:
         return all(eqn.primitive.name != "custom_lin" for eqn in equations(traced))
 
     if works(lambda f, x: jax.jvp(jax.grad(f), (x,), (x,))):
-        return Modes(is_plain=False)
+        return Modes()
     reverse = works(lambda f, x: jax.grad(f)(x)) or not works(lambda f, x: jax.jvp(f, (x,), (x,)))
-    return Modes(reverse, not reverse and works(lambda f, x: jax.jvp(jax.jacfwd(f), (x,), (x,))), False)
+    return Modes(reverse, not reverse and works(lambda f, x: jax.jvp(jax.jacfwd(f), (x,), (x,))))

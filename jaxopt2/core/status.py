@@ -15,7 +15,6 @@ class Status(enum.IntEnum):
     INNER_UNBOUNDED = 6
     BAD_BRACKET = 7
     NOT_A_MINIMUM = 8
-    UNVERIFIED = 9
     RUNNING = -1
 
     @property
@@ -42,9 +41,5 @@ MESSAGES = {
     Status.INNER_UNBOUNDED: "The proximal step has no minimum, as the function is too concave. Lower the rate.",
     Status.BAD_BRACKET: "The derivative does not go from negative to positive across the interval. Move its ends.",
     Status.NOT_A_MINIMUM: "The point is stationary, but a maximum or an inflection. Start elsewhere, or bisect.",
-    Status.UNVERIFIED: (
-        "Rounding hides whether this is a minimum: the function is nearly level along some direction. Centre and "
-        "scale the variables, or start elsewhere. If it has a callback inside it, enable x64."
-    ),
     Status.RUNNING: "Still running.",
 }

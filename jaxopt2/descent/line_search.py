@@ -65,7 +65,7 @@ class StepRule(Node):
         )
 
 
-def decreased(origin: Trial, trial: Trial, c1: Array, noise: Array) -> Array:
+def _decreased(origin: Trial, trial: Trial, c1: Array, noise: Array) -> Array:
     """Sufficient decrease. Where rounding hides it, the slopes decide, as they would for a parabola."""
     change = trial.value - origin.value
     by_slopes = trial.slope <= (2 * c1 - 1) * origin.slope
@@ -93,7 +93,7 @@ class Halving(StepRule):
 
     def accepts(self, search: Search, trial: Trial, noise: Array, eps: float) -> Array:
         finite = jnp.isfinite(trial.value + trial.slope)
-        return finite if self.c1 is None else decreased(search.origin, trial, self.c1, noise)
+        return finite if self.c1 is None else _decreased(search.origin, trial, self.c1, noise)
 
     def observe(self, search: Search, trial: Trial, noise: Array, eps: float) -> Search:
         return _concluded(search, self.accepts(search, trial, noise, eps), jnp.bool_(False), trial.step / 2)
@@ -112,7 +112,7 @@ class Wolfe(StepRule):
     def judge(self, search: Search, trial: Trial, noise: Array, eps: float) -> tuple[Array, Array]:
         """Whether the trial is too short, and whether it is too long."""
         flat = -jnp.maximum(self.c2, min(100 * eps, 1e-4)) * search.origin.slope
-        too_long = ~decreased(search.origin, trial, self.c1, noise)
+        too_long = ~_decreased(search.origin, trial, self.c1, noise)
         if self.interpolate:  # a rise since `low` means that a minimum was passed
             too_long |= trial.value > search.low.value + noise
         if self.strong:

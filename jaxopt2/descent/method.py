@@ -48,8 +48,9 @@ class Direction(Node):
         """Roughly how many gradients a direction costs."""
         return 1
 
-    def first_units(self, objective: Objective, point: Point) -> Array:
-        return jnp.full_like(point.x, short_units(point))
+    def sizes(self, x: Array) -> Array:
+        """A guess at the variables' relative units, from the start."""
+        return jnp.ones_like(x)
 
     def reset(self, memory: PyTree, units: Array, mask: Array) -> PyTree:
         """Where `mask` holds, start again from the inverse Hessian diag(units²)."""
@@ -74,18 +75,13 @@ class Line(NamedTuple):
     search: Search | None  # kept between trips only in lockstep
 
 
-def short_units(point: Point) -> Array:
-    """The units in which a unit gradient step is short, since a long one may land on a plateau.
+def first_units(x: Array, grad: Array, sizes: Array) -> Array:
+    """A multiple of `sizes`: the units in which a unit gradient step changes x by a hundredth.
 
-    It is a hundredth of 1, or of the step that would take the value to 0, but long enough for x to register.
+    The first step is short because a long one may land on a plateau, and the search can always extend it.
     """
-    slope = length(point.grad)
-    slope = jnp.where(slope > 0, slope, 1)
-    step = (
-        jnp.where(point.value == 0, 1, jnp.minimum(jnp.abs(point.value) / slope, 1)).astype(slope.dtype) / 100
-    )
-    least = jnp.finfo(slope.dtype).eps ** 0.75 * jnp.abs(dot(jnp.abs(point.x), jnp.abs(point.grad) / slope))
-    return jnp.sqrt(jnp.maximum(step, least)) / jnp.sqrt(slope)
+    or_one = lambda a: jnp.where(a > 0, a, 1)
+    return sizes * jnp.sqrt(or_one(length(x / sizes)) / 100) / jnp.sqrt(or_one(length(grad * sizes)))
 
 
 class LineSearch(Stepper):
@@ -99,10 +95,6 @@ class LineSearch(Stepper):
     def monotone(self) -> bool:  # type: ignore[override]
         return self.step_rule.monotone
 
-    @property
-    def patience(self) -> int:  # type: ignore[override]
-        return 1 if self.monotone else 20
-
     def bounds(self) -> Box | None:
         return self.box
 
@@ -112,13 +104,13 @@ class LineSearch(Stepper):
     def sees_saddle(self, state: Line) -> Array:
         return state.saddle
 
-    def fresh(self, objective: Objective, point: Point, memory: PyTree) -> PyTree:
+    def fresh(self, point: Point, memory: PyTree, mask: Array) -> PyTree:
         free = jnp.bool_(True) if self.box is None else ~self.box.blocked(point.x, point.grad)
-        units = self.direction.first_units(objective, point._replace(grad=jnp.where(free, point.grad, 0)))
-        return self.direction.reset(memory, units, jnp.bool_(True))
+        units = first_units(point.x, jnp.where(free, point.grad, 0), self.direction.sizes(point.x))
+        return self.direction.reset(memory, units, mask)
 
     def start(self, objective: Objective, point: Point) -> Line:
-        memory = self.fresh(objective, point, self.direction.init(point.x))
+        memory = self.fresh(point, self.direction.init(point.x), jnp.bool_(True))
         return Line(memory, point.value, jnp.bool_(self.direction.finds_saddles), None)
 
     def enter_lockstep(self, point: Point, state: Line) -> Line:
@@ -282,8 +274,7 @@ def _update(
 
     anew = state.step_size == 0
     first_value = jnp.where(anew, point.value, state.first_value).astype(point.value.dtype)
-    fresh = lambda memory, point: stepper.fresh(objective, point, memory)
-    memory = method.direction.aim(loops.rarely(anew, fresh, state.memory, point), point.grad)
+    memory = method.direction.aim(stepper.fresh(point, state.memory, anew), point.grad)
     d, _, search = stepper.open(objective, point, memory)
     new, search = stepper.search(objective, point, d, first_value, search)
     accepted = search.verdict == ACCEPTED

@@ -3,12 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from jaxopt2.core.box import Box
 from jaxopt2.core.flat import Layout, Point
 from jaxopt2.core.tree import Array
-from jaxopt2.descent.region import Proximal, Region, Separable
 from jaxopt2.descent.stepper import Optimality
-from jaxopt2.prox import Bounded, Clip, ElasticNet, Prox
+from jaxopt2.prox import Prox
 
 
 def proximal_residual(prox: Prox, layout: Layout, point: Point, rate: Array) -> Array:
@@ -30,13 +28,3 @@ def proximal_optimality(prox: Prox, layout: Layout, point: Point, rate: Array) -
     apply = lambda v: prox.apply(v, rate, layout)
     keep = lambda v: jax.jvp(apply, (point.x - rate * point.grad,), (v,))[1]
     return Optimality(lambda x, grad: x - apply(x - rate * grad), keep, rate)
-
-
-def proximal_region(prox: Prox, layout: Layout, rate: Array) -> Region:
-    if isinstance(prox, Clip):
-        return Separable(prox.bounds.flat(layout))
-    if isinstance(prox, Bounded):
-        return Separable(prox.bounds.flat(layout), *prox.inner.weights(layout))
-    if isinstance(prox, ElasticNet):
-        return Separable(Box(None, None).flat(layout), *prox.weights(layout))
-    return Proximal(prox, rate, layout)

@@ -16,7 +16,6 @@ from jaxopt2.core.node import Node, static
 from jaxopt2.core.rule import Rule
 from jaxopt2.core.status import Status
 from jaxopt2.core.tree import Array, PyTree
-from jaxopt2.descent.region import Region, Separable
 
 
 class Mode(enum.Enum):
@@ -50,9 +49,6 @@ class Stepper(Node):
 
     monotone = False
     stays_finite = False
-    patience = 1  # iterations without a new lowest value before a review
-    is_foreign = False
-    has_own_gradient = False  # that is not the objective's
 
     def start(self, objective: Objective, point: Point) -> PyTree:
         raise NotImplementedError
@@ -74,11 +70,6 @@ class Stepper(Node):
 
     def bounds(self) -> Box | None:
         return None
-
-    def smooth_part(self, objective: Objective, point: Point, state: PyTree) -> tuple[Objective, Region]:
-        """The problem, as Newton's method needs it."""
-        box = self.bounds()
-        return objective, Region() if box is None else Separable(box)
 
     def feasible(self, x: Array) -> Array:
         """A point near x that meets the constraints other than `bounds`."""
@@ -111,8 +102,6 @@ class Stepper(Node):
 class Solvable(Rule):
     """A rule that gives `minimize` a stepper of its own, to share evaluations and to state its constraints."""
 
-    hands_over = False  # to Newton's method, if it is slow
-
     def for_solving(self, params: PyTree, box: Box | None) -> "Solvable":
         """This rule within `box`, checked against `params` and free of foreign code."""
         raise NotImplementedError
@@ -142,8 +131,6 @@ class Updates(Stepper):
 
     rule: Frozen
     box: Box | None
-
-    is_foreign, patience = True, 100  # momentum swings past the best point for many steps
 
     def bounds(self) -> Box | None:
         return self.box

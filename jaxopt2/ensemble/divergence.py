@@ -25,7 +25,7 @@ GROWTH, SUSPECT_GROWTH = 1e10, 10.0  # of the loss
 MOVED, FAR = 1e2, 1e4  # multiples of the start's norm, and of one more than that
 REACH = 1e2  # multiples of the distance at which the start's slope would bring the loss to 0
 LEAST_ROWS, LEAST_STEPS = 4, 16
-EPOCH_SHARE = 128  # a run shorter than an epoch over this is too cheap to be worth a pass over the data
+EPOCH_SHARE = 128  # a run of under one such part of an epoch costs too much less than a pass over the data
 
 
 class Extremes(Scheme):

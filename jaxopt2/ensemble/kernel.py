@@ -211,13 +211,13 @@ class Simulation(Kernel):
     def unconcluded(self, state: Tile) -> Array:
         return state.diverged
 
-    def conclude(self, lanes: Lane, state: Any) -> tuple[Any, Array]:
+    def conclude(self, lanes: Lane, state: Any) -> Any:
         """Of a `Tile` or an `Outcome`, in which the suspects are flagged along with the runs that overflowed."""
         run, draws = state.run, Draws.of(self.key, lanes.number, self.batch_size)
         overflowed = _overflowed(jax.vmap(self.method.iterate)(run.optimizer, run.params))
         suspect = state.diverged & ~overflowed
         blown_up = divergence.blown_up(self.journeys(lanes, run), self.scheme, draws, suspect)
-        return state._replace(diverged=overflowed | blown_up), jnp.int32(0)
+        return state._replace(diverged=overflowed | blown_up)
 
     def results(self, state: Tile) -> Outcome:
         return Outcome(state.run if self.keep_final else None, state.records, state.point, state.diverged)
@@ -264,4 +264,4 @@ class Simulation(Kernel):
 
 @Jitted
 def _diverged(kernel: Simulation, lanes: Lane, run: Run) -> Array:
-    return kernel.conclude(lanes, Outcome(run, (), None, kernel.suspects(lanes, run)))[0].diverged
+    return kernel.conclude(lanes, Outcome(run, (), None, kernel.suspects(lanes, run))).diverged

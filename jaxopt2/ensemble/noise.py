@@ -33,8 +33,11 @@ def keys_in_state(method: Frozen, setting: PyTree, params: PyTree, batch: Any, r
             'optimizer has an "rbg" key, whose draws in a batch depend on the other runs: '
             'give it jax.random.key(seed, impl="threefry2x32")'
         )
-    is_counted = any(map(counters.intersection, shared))  # so the draws are not the loss's
-    if runs > 1 and shared and (is_counted or not _has_fixed_seed(batch, params)):
+    if (
+        runs > 1
+        and shared
+        and (any(map(counters.intersection, shared)) or not _has_fixed_seed(batch, params))
+    ):
         raise ValueError(
             "optimizer draws random numbers from a key that is not in its state, so every run would get the same "
             "noise: keep the key in the state, or draw what the runs should share outside update"

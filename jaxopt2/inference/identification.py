@@ -55,7 +55,7 @@ def _least_curvatures(
             _, times = jax.linearize(gradient, x)
             free, probe = units * ~held, irregular(len(x), 0, x.dtype) * ~held
             operator = lambda v: free * times(free * v)
-            solved = linear.solve_to_digits(operator, probe, 0.4)
+            solved = linear.conjugate_gradient(operator, probe, 0.4)
             return (probe @ probe) ** 2 / (probe @ solved) / (probe @ operator(probe))
         sizes = jnp.sqrt(jnp.abs(jnp.diagonal(jax.jacfwd(gradient)(x_hat))))
         scaled = jnp.nan_to_num(jax.jacfwd(gradient)(x) / sizes / sizes[:, None])

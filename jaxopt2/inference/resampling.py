@@ -1,6 +1,7 @@
 """The bootstrap."""
 
 import collections
+import functools
 import math
 import warnings
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from jaxopt2.optimizers.newton import newton
 from jaxopt2.parallel import Checkpoint
 from jaxopt2.problems.local import Local
 from jaxopt2.sampling.bits import as_words
+from jaxopt2.solve import safeguards
 from jaxopt2.solve.many import minimize_many
 
 WEIGHTS_AT_ONCE = 2**22
@@ -81,7 +83,9 @@ def bootstrap(
     for first in range(0, replicates, chunk):
         weights = np.array([resample(r) for r in range(first, first + chunk)], local.layout.dtype)
         part = None if checkpoint is None else Checkpoint.of(checkpoint).part(f"from-{first}")
-        fits = jax.device_get(minimize_many(refit, start, each=weights, checkpoint=part, **options))
+        solve: Any = functools.partial(minimize_many, refit, each=weights, checkpoint=part, **options)
+        fits = safeguards.guarded(solve, problem, start, options["method"], options, weights)
+        fits = jax.device_get(fits)
         x, grad = (tree.as_matrix(part) for part in (fits.x, fits.grad))
         lost = identification.is_lost(x, weights, _held(x, grad, local, options))
         parts.append((fits.x, fits.status, lost))

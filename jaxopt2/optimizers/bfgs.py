@@ -6,15 +6,12 @@ import jax.numpy as jnp
 
 from jaxopt2.core import checks
 from jaxopt2.core.box import Box
-from jaxopt2.core.flat import Objective, Point, dot, largest, length, solve_definite
+from jaxopt2.core.flat import Objective, Point, dot, solve_definite
 from jaxopt2.core.node import static
 from jaxopt2.core.rule import Optimizer
 from jaxopt2.core.tree import Array
 from jaxopt2.descent.line_search import StepRule
 from jaxopt2.descent.method import Direction, Proposal, line_search_method
-
-SCALED_UP_TO = 32  # variables
-FLATTEST = 1e-4  # a curvature further below the largest may be a plateau's, and is not believed
 
 
 class InverseBFGS(Direction):
@@ -28,19 +25,8 @@ class InverseBFGS(Direction):
     def effort(self, size: int) -> float:
         return 1 + size / 10 * (1 if self.cheap else 1 + size / 100)
 
-    def first_units(self, objective: Objective, point: Point) -> Array:
-        """A few variables get their units from the Hessian's diagonal."""
-        uniform = super().first_units(objective, point)
-        if len(uniform) > SCALED_UP_TO or not objective.modes.is_plain:
-            return uniform
-        diagonal = jnp.abs(jnp.diagonal(objective.hessian(point.x)))
-        top = largest(jnp.where(jnp.isfinite(diagonal), diagonal, 0))
-        weights = 1 / jnp.where(diagonal > 0, jnp.clip(diagonal / top, FLATTEST, 1), 1)
-        slope = length(point.grad * jnp.sqrt(weights))
-        # A hundredth of the step that would take the value to 0, unless an offset makes that absurd.
-        rate = jnp.clip(jnp.abs(point.value) / slope / slope / 100, 1e-4 / top, 100 / top)
-        units = (jnp.sqrt(rate) * jnp.sqrt(weights)).astype(uniform.dtype)
-        return jnp.where(jnp.all(jnp.isfinite(units**2) & (units**2 > 0)), units, uniform)
+    def sizes(self, x: Array) -> Array:
+        return jnp.maximum(jnp.abs(x), 1)  # a whole matrix can unlearn a wrong guess; limited memory cannot
 
     def reset(self, memory: Array, units: Array, mask: Array) -> Array:
         diagonal = self.diagonal(units) if self.rescale else jnp.ones_like(units)

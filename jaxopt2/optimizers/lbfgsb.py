@@ -46,17 +46,17 @@ def cauchy_time(model: Model, grad: Array, reach: Array) -> Array:
 
     def lowest_near(t: Array) -> Stretch:
         moving = reach > t
-        z, d = -jnp.where(moving, 0, reach) * grad, jnp.where(moving, -grad, 0)
+        z, d = jnp.where(moving, 0, -reach * grad), jnp.where(moving, -grad, 0)
         zz, zd, dd = model.gram(z, d)
         slope = dot(grad, d) + zd
         start, end = largest(jnp.where(moving, 0, reach)), smallest(jnp.where(moving, reach, jnp.inf))
-        aim = jnp.where(dd > 0, -slope / jnp.where(dd > 0, dd, 1), start)
+        aim = jnp.where(dd > 0, -slope / dd, start)
         t = jnp.clip(aim, start, end)
         return Stretch(t, dot(grad, z) + zz / 2 + t * (slope + t * dd / 2), aim, start, end)
 
     def attempt(carry: tuple[Array, Stretch, Array]) -> tuple[Array, Stretch, Array]:
         tries, best, t = carry
-        found = jax.lax.stop_gradient(lowest_near(t))
+        found = lowest_near(t)
         lower = (found.value < best.value) | (tries == 0)
         best = tree.select(lower, found, best)
         retreat = (best.t + jnp.clip(best.t, found.start, found.end)) / 2
@@ -70,15 +70,17 @@ def cauchy_time(model: Model, grad: Array, reach: Array) -> Array:
 
     zero = jnp.zeros((), grad.dtype)
     start = (jnp.int32(0), Stretch(*[zero] * 5), zero)
-    t = loops.while_loop(lambda carry: carry[0] < CAUCHY_TRIES, attempt, start)[1].t
-    return loops.moving_as(t, lowest_near(t).t, zero + 1)
+    return loops.while_loop(lambda carry: carry[0] < CAUCHY_TRIES, attempt, start)[1].t
 
 
 def bounded_step(model: Model, grad: Array, room: Box) -> Array:
     """A step within `room`, the box as seen from x, that lowers the model at least as far as the Cauchy point."""
     origin = jnp.zeros_like(grad)
     reach = room.reach(origin, -grad)
-    t = cauchy_time(model, grad, reach)
+    t = cauchy_time(
+        jax.tree.map(lambda f: lambda *a: jax.lax.stop_gradient(f(*a)), model),
+        *jax.lax.stop_gradient((grad, reach)),
+    )
     free = (reach > t) & (room.lower < room.upper)
     cauchy = jnp.where(free, -t * grad, jnp.where(grad > 0, room.lower, room.upper))
     best = jnp.where(free, model.minimum(grad, cauchy, free), cauchy)

@@ -51,7 +51,7 @@ class NewtonCG(Direction):
         return memory._replace(tolerance=jnp.where(mask, tolerance, memory.tolerance))
 
     def propose(self, memory: Forcing, objective: Objective, point: Point, box: Box | None) -> Proposal:
-        units, hessian = memory.units, objective.curved_at(point.x)[1]
+        units, hessian = memory.units, objective.hessian_times(point.x)
         downhill = -point.grad * units
         limit, first = self.max_products or 2 * len(units) + 10, dot(downhill, downhill)
 

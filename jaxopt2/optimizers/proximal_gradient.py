@@ -14,9 +14,8 @@ from jaxopt2.core.node import static
 from jaxopt2.core.rule import Optimizer, need_params
 from jaxopt2.core.tracing import optional_function
 from jaxopt2.core.tree import Array, PyTree
-from jaxopt2.descent.method import run_update, short_units
-from jaxopt2.descent.proximal import proximal_optimality, proximal_region, proximal_residual
-from jaxopt2.descent.region import Region
+from jaxopt2.descent.method import first_units, run_update
+from jaxopt2.descent.proximal import proximal_optimality, proximal_residual
 from jaxopt2.descent.stepper import Mode, Move, Optimality, Solvable, Stepper
 from jaxopt2.prox import Prox, as_prox
 from jaxopt2.schedules import Rate, as_rate, rate_at, traced_rate
@@ -58,7 +57,7 @@ class ProximalGradient(Solvable):
     def rate(self, pace: Pace, at: Point) -> Array:
         if self.learning_rate is not None:
             return jnp.asarray(rate_at(self.learning_rate, pace.updates), at.x.dtype)
-        guess = lambda: 100 * short_units(at) ** 2
+        guess = lambda: 100 * first_units(at.x, at.grad, jnp.ones_like(at.x))[0] ** 2
         return jax.lax.cond(pace.rate > 0, lambda: pace.rate, guess)
 
     def backtrack(
@@ -124,10 +123,6 @@ class ProximalGradient(Solvable):
         rate = traced_rate(self.learning_rate)
         return self.replace(prox=prox.traced(params), learning_rate=rate, value_fn=None)
 
-    @property
-    def hands_over(self) -> bool:  # type: ignore[override]
-        return self.learning_rate is None
-
     def stepper(self, layout: Layout, mode: Mode = Mode.SINGLE) -> Stepper:
         return ProximalSteps(mode, self, layout)
 
@@ -167,13 +162,8 @@ class ProximalSteps(Stepper):
     rule: ProximalGradient
     layout: Layout = static()
 
-    patience = 10
-
     def feasible(self, x: Array) -> Array:
         return self.rule.prox.apply(x, jnp.zeros((), x.dtype), self.layout)
-
-    def smooth_part(self, objective: Objective, point: Point, state: Ahead) -> tuple[Objective, Region]:
-        return objective, proximal_region(self.rule.prox, self.layout, state.pace.rate / 4)
 
     def penalised(self, point: Point) -> Point:
         return point._replace(

@@ -4,13 +4,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import Partial
 
 from jaxopt2.core import checks, tree
 from jaxopt2.core.box import Box
 from jaxopt2.core.cache import Jitted
 from jaxopt2.core.flat import Layout, Objective, Point, largest
-from jaxopt2.core.linear import solve_to_digits
+from jaxopt2.core.linear import conjugate_gradient
 from jaxopt2.core.node import static
 from jaxopt2.core.rule import Optimizer, need_params
 from jaxopt2.core.status import Status
@@ -20,13 +19,12 @@ from jaxopt2.descent.line_search import wolfe
 from jaxopt2.descent.loop import Solver
 from jaxopt2.descent.method import LineSearch, run_update
 from jaxopt2.descent.proximal import proximal_optimality, proximal_residual
-from jaxopt2.descent.region import Proximal, Region
 from jaxopt2.descent.stepper import Mode, Move, Optimality, Solvable, Stepper
 from jaxopt2.descent.stopping import Stopping
 from jaxopt2.distances import Distance, Entropy
 from jaxopt2.optimizers.bfgs import InverseBFGS
 from jaxopt2.optimizers.lbfgs import LBFGS
-from jaxopt2.prox import Custom, Prox, Simplex, as_prox
+from jaxopt2.prox import Prox, Simplex, as_prox
 from jaxopt2.schedules import Rate, as_rate, rate_at, traced_rate
 
 INNER_STEPS = 1000
@@ -47,11 +45,11 @@ def _argmin(objective: Objective, start: Array) -> tuple[Array, Array, Array]:
             Stopping(None, jnp.inf, objective.eps),
         )
         solver = Solver(objective, stepper, stopping, INNER_STEPS)
-        state = solver.run(solver.init(start), INNER_STEPS)
+        state = solver.advance(solver.init(start), INNER_STEPS)
         point, status = solver.outcome(state)
         return point.x, (status.astype("float32"), state.evaluations.astype("float32"))
 
-    divide = lambda hessian, b: solve_to_digits(hessian, b, 0.85)
+    divide = lambda hessian, b: conjugate_gradient(hessian, b, 0.85)
     tangent_solve = lambda hessian, b: jax.lax.custom_linear_solve(hessian, b, divide, symmetric=True)
     x, counts = jax.lax.custom_root(lambda x: objective.at(x).grad, start, solve, tangent_solve, has_aux=True)
     return x, counts[0].astype("int32"), counts[1].astype("int32")
@@ -114,10 +112,6 @@ class ProximalPoint(Solvable):
         )
 
 
-def _zero(params: PyTree) -> Array:
-    return jnp.zeros((), Layout.of(params).dtype)
-
-
 def _is_fatal(status: Array) -> Array:
     return (status == Status.UNBOUNDED) | (status == Status.NON_FINITE)
 
@@ -147,17 +141,6 @@ class ProximalPointSteps(Stepper):
         rate = self.rate(jnp.int32(0))
         return Point(x, objective(x), (x - self.rule.prox.apply(x, rate, self.layout)) / rate)
 
-    @property
-    def has_own_gradient(self) -> bool:  # type: ignore[override]
-        return self.rule.prox is not None
-
-    def smooth_part(self, objective: Objective, point: Point, state: Any) -> tuple[Objective, Region]:
-        if self.rule.prox is None:
-            return objective, Region()
-        nothing = Objective(Partial(_zero), self.layout, self.layout.dtype)
-        whole = Custom(self.rule.prox, objective.function)
-        return nothing, Proximal(whole, self.rate(jnp.int32(0)), self.layout)
-
     def start(self, objective: Objective, point: Point) -> ProximalPointState:
         return self.rule.init(None)
 
@@ -184,10 +167,6 @@ class SimplexSteps(ProximalPointSteps):
     def projection(self, point: Point) -> tuple[Prox, Layout, Point, Array]:
         size = largest(point.grad)
         return Simplex(1.0), self.layout, point, 1 / jnp.where(size > 0, size, 1)
-
-    def smooth_part(self, objective: Objective, point: Point, state: Any) -> tuple[Objective, Region]:
-        simplex, _, _, rate = self.projection(point)
-        return objective, Proximal(simplex, rate * self.layout.eps**0.5, self.layout)
 
     def residual(self, point: Point, state: Any) -> Array:
         return proximal_residual(*self.projection(point))

@@ -21,17 +21,15 @@ class Finding(enum.IntEnum):
     SAME = 2
 
 
-def audit(job: Job, piece: Piece, can_replay: bool) -> Finding:
+def audit(job: Job, piece: Piece) -> Finding:
     if (stored := job.unflatten(piece)) is None:
         return Finding.DIFFERENT
-    is_consistent = job.kernel.is_consistent(
-        jax.tree.map(lambda a: a[piece.first : piece.stop], job.lanes), stored
-    )
-    if is_consistent and not can_replay:
-        return Finding.SAME
     groups = job.kernel.witnesses(stored, piece.stop - piece.first)
     finding = min(_replayed(job, piece, stored, index) for index in groups)
-    return finding if is_consistent else min(finding, Finding.UNSURE)
+    lanes = jax.tree.map(lambda a: a[piece.first : piece.stop], job.lanes)
+    return (
+        Finding.UNSURE if finding == Finding.SAME and not job.kernel.is_consistent(lanes, stored) else finding
+    )
 
 
 def _replayed(job: Job, piece: Piece, stored: PyTree, index: np.ndarray) -> Finding:

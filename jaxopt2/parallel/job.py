@@ -124,14 +124,13 @@ class Job:
             left = int(to_host(remaining).max())
             if left:
                 pacer.observe(budget, time.perf_counter() - began)
-            elif np.any(to_host(self.kernel.unconcluded(state))):
-                if self.conclude is None:  # only the calling thread can compile it
-                    left, self.conclusion_wanted, going = 1, True, False
-                else:
-                    state, remaining = self.conclude(self.waves, lanes, state)
-                    left = int(to_host(remaining).max())
             with self.lock:
                 self.done, self.paused = self.done + size * (before - left), self.paused or not going
+        if not left and np.any(to_host(self.kernel.unconcluded(state))):
+            if self.conclude is None:  # only the calling thread can compile it
+                left, self.conclusion_wanted, self.paused = 1, True, True
+            else:
+                state = self.conclude(self.waves, lanes, state)
         value = jax.tree.map(lambda a: a[:size], to_host(state if left else self.kernel.results(state)))
         return piece._replace(
             left=left, arrays=jax.tree.leaves(value if left else self.condense(piece.first, value))

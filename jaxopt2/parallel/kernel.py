@@ -29,13 +29,12 @@ class Kernel(Node):
         """
         raise NotImplementedError
 
-    def unconcluded(self, state: PyTree) -> Array:
-        """The lanes of a state with no work left that need `conclude`. That is rare, so it is compiled only then."""
-        raise NotImplementedError
+    def unconcluded(self, state: PyTree) -> Array | None:
+        """The lanes of a final state that need `conclude`. That is rare, so it is compiled only then."""
+        return None
 
-    def conclude(self, lanes: PyTree, state: PyTree) -> tuple[PyTree, Array]:
-        """The state, and any work that it then has left."""
-        raise NotImplementedError
+    def conclude(self, lanes: PyTree, state: PyTree) -> PyTree:
+        return state
 
     def results(self, state: PyTree) -> PyTree:
         """The leaves of the final state that are worth keeping."""
@@ -43,7 +42,7 @@ class Kernel(Node):
 
     def finish(self, lanes: PyTree) -> PyTree:
         """The final state, in one traceable piece."""
-        return self.conclude(lanes, self.advance(lanes, self.init(lanes), jnp.int32(2**31 - 1))[0])[0]
+        return self.conclude(lanes, self.advance(lanes, self.init(lanes), jnp.int32(2**31 - 1))[0])
 
     def complete(self, lanes: PyTree) -> PyTree:
         """The results, in one piece that can be traced and differentiated."""
@@ -77,18 +76,6 @@ class Kernel(Node):
     def reviewed(self, lanes: PyTree, results: PyTree, chunk: int) -> PyTree:
         """Results that another release stored, with their flags set afresh, a `chunk` of lanes at a time."""
         return results
-
-    def stored_like(self, like: PyTree, format: int) -> PyTree:
-        """How a format laid out a state `like` this."""
-        return like
-
-    def migrated(self, state: PyTree, format: int) -> PyTree:
-        """A state that is `stored_like` that, as it is today."""
-        return state
-
-    def can_replay(self, format: int) -> bool:
-        """If not, since the algorithm has changed, `is_consistent` alone vouches for such work."""
-        return True
 
 
 def spread_over(count: int) -> np.ndarray:

@@ -29,8 +29,7 @@ def recover(job: Job, store: Store, identity: Identity, description: dict[str, A
     if is_upgrade:
         pieces = [_upgraded(job, piece, index["format"]) if piece.arrays else piece for piece in pieces]
     begun = sorted((piece for piece in pieces if piece.arrays), key=lambda piece: piece.left)[:AUDITED]
-    can_replay = job.kernel.can_replay(index["format"]) or "method" in maybe
-    findings = {piece.first: job.devices.least(audit(job, piece, can_replay))[0] for piece in begun}
+    findings = {piece.first: job.devices.least(audit(job, piece))[0] for piece in begun}
     if Finding.DIFFERENT in findings.values() and not (is_upgrade and index["format"] <= identity.amended):
         _refuse(store, " or ".join(maybe) or "what its functions compute")
     if set(findings.values()) - {Finding.SAME}:
@@ -48,12 +47,8 @@ def recover(job: Job, store: Store, identity: Identity, description: dict[str, A
 
 
 def _upgraded(job: Job, piece: Piece, format: int) -> Piece:
-    like = job.kernel.stored_like(job.state, format) if piece.left else job.kept
     if format == 1:
-        piece = format1.with_later_fields(piece, like)
-    if piece.left and len(piece.arrays) == len(jax.tree.leaves(like)):
-        state = job.kernel.migrated(jax.tree.unflatten(jax.tree.structure(like), piece.arrays), format)
-        return piece._replace(arrays=jax.tree.leaves(state))
+        piece = format1.with_later_fields(piece, job.state if piece.left else job.kept)
     if piece.left or (results := job.unflatten(piece)) is None:
         return piece
     lanes = jax.tree.map(lambda a: a[piece.first : piece.stop], job.lanes)

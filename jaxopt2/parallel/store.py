@@ -22,7 +22,7 @@ from jaxopt2.parallel.devices import Devices
 from jaxopt2.parallel.host import hash_of
 from jaxopt2.parallel.pieces import Piece
 
-FORMAT = 3
+FORMAT = 2
 WORK_PER_SAVE = 50  # by default, saving takes at most a fiftieth of the time
 LEAST_SECONDS = 5.0
 INDEX = "index/metadata"

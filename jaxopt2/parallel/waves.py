@@ -29,12 +29,8 @@ class Waves(Node):
 
         return self._spread(advance, (self.kernel, budget), lanes, state)
 
-    def conclude(self, lanes: PyTree, state: PyTree) -> tuple[PyTree, Array]:
-        def conclude(kernel: Kernel, lanes: PyTree, state: PyTree) -> tuple[PyTree, Array]:
-            state, left = kernel.conclude(lanes, state)
-            return state, left[None]
-
-        return self._spread(conclude, self.kernel, lanes, state)
+    def conclude(self, lanes: PyTree, state: PyTree) -> PyTree:
+        return self._spread(lambda kernel, *parts: kernel.conclude(*parts), self.kernel, lanes, state)
 
     @Jitted
     def complete(self, lanes: PyTree) -> PyTree:

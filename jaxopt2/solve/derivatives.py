@@ -3,8 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxopt2.core import linear, loops, tree
-from jaxopt2.core.flat import largest
+from jaxopt2.core import linear, loops
 from jaxopt2.core.status import Status
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.descent.loop import Solve
@@ -48,21 +47,11 @@ def implicit(task: Task, state: Solve) -> Result:
     return task.report(state, solver.stepper.evaluate(solver.objective, x))
 
 
-def unrolled(task: Task, x0: PyTree, state: Solve, max_steps: int) -> Result:
-    """The result of a finished solve, with the derivatives of its method's iterations, in reversible loops."""
-    task = task.replace(mode=Mode.REVERSIBLE, hands_over=False)
+def unrolled(task: Task, x0: PyTree, max_steps: int) -> Result:
+    """The solve again, in loops that have reverse derivatives."""
+    task = task.replace(mode=Mode.REVERSIBLE)
     solver = task.solver()
-    # The derivatives settle later than the value, so the method goes on for as long as the gradient falls.
-    solver = solver.replace(stopping=solver.stopping.replace(tol=0.0 if task.tol is None else task.tol))
     trip = lambda s: solver.trip(s, jnp.bool_(True), lockstep=False)
-    last = loops.while_loop(lambda s: solver.is_stepping(s, task.max_steps), trip, task.begin(x0), max_steps)
-    point, _ = jax.lax.stop_gradient(solver.outcome(state))
-    moving = (
-        last.point
-        if last.best is None
-        else tree.select(jnp.all(state.point.x == point.x), last.point, last.best)
-    )
-    gap, scale = largest(moving.x - point.x), largest(point.x - state.watch.x0) + largest(point.x)
-    # Where the method alone ends elsewhere, its derivatives are not the answer's.
-    trust = jnp.where(gap <= solver.objective.eps**0.25 * scale, 1, jnp.nan)
-    return task.report(state, jax.tree.map(lambda a, b: loops.moving_as(a, b, trust), point, moving))
+    turn = lambda s: jax.lax.cond(solver.is_paused(s), solver.review, trip, s)
+    turns = 2 * max_steps + 16  # a probe may follow each step
+    return task.report(loops.while_loop(lambda s: ~solver.is_finished(s), turn, task.begin(x0), turns))

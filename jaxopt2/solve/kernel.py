@@ -11,13 +11,10 @@ import numpy as np
 from jaxopt2 import parallel
 from jaxopt2.core import loops, tree
 from jaxopt2.core.cache import Jitted
-from jaxopt2.core.frozen import Frozen
 from jaxopt2.core.node import static
 from jaxopt2.core.status import Status
 from jaxopt2.core.tree import Array, PyTree
 from jaxopt2.descent.loop import Solve, alternate
-from jaxopt2.descent.stopping import Watch
-from jaxopt2.parallel.kernel import spread_over
 from jaxopt2.solve import derivatives
 from jaxopt2.solve.result import Result
 from jaxopt2.solve.task import Task
@@ -52,7 +49,7 @@ class Solves(parallel.Kernel):
 
     def advance(self, lanes: Lane, state: tuple[Solve, Result], budget: Array) -> tuple[PyTree, Array]:
         shared = self.task.solver()  # enough for what does not evaluate the function
-        active = lambda lanes, s: shared.is_stepping(s, lanes[1]) | shared.is_paused(s, lanes[1])
+        active = lambda lanes, s: shared.is_stepping(s, lanes[1]) | shared.is_paused(s)
         together = functools.partial(_together, self.task, self.block)
         alone = functools.partial(_alone, self.task)
 
@@ -62,7 +59,7 @@ class Solves(parallel.Kernel):
                 return carry[0] + 1, together(inputs, solves, True, 0)
             return carry[0] + 1, parallel.drain(active, together, alone, inputs, solves, self.tile)
 
-        solves, left = state[0], lambda solves: jnp.sum(~shared.is_finished(solves) & ~solves.watch.doubted)
+        solves, left = state[0], lambda solves: jnp.sum(~shared.is_finished(solves))
         if self.tile > 1 or self.block > 1:
             solves = solves._replace(
                 method=jax.vmap(shared.stepper.enter_lockstep)(solves.point, solves.method)
@@ -71,21 +68,6 @@ class Solves(parallel.Kernel):
         _, solves = jax.lax.while_loop(running, one_round, (jnp.int32(0), solves))
         solves = solves._replace(method=shared.stepper.leave_lockstep(solves.method))
         return (solves, self.over_lanes(Task.report, lanes.each, solves)), left(solves)
-
-    def unconcluded(self, state: tuple[Solve, Result]) -> Array:
-        return state[0].watch.doubted
-
-    def conclude(self, lanes: Lane, state: tuple[Solve, Result]) -> tuple[PyTree, Array]:
-        """Review the solves that are in doubt. Few are, so on a CPU they are taken one at a time."""
-        review = lambda lane: self.task.of_lane(lane[0]).solver().reviewed(lane[1])
-        solves = loops.map_in_chunks(review, (lanes.each, state[0]), self.bundle if self.block > 1 else 1)
-        left = jnp.sum(~self.task.solver().is_finished(solves))
-        return (solves, self.over_lanes(Task.report, lanes.each, solves)), left
-
-    def finish(self, lanes: Lane) -> tuple[Solve, Result]:
-        turn = lambda carry: self.conclude(lanes, self.advance(lanes, carry[0], jnp.int32(2**31 - 1))[0])
-        start = self.init(lanes)
-        return jax.lax.while_loop(lambda carry: carry[1] > 0, turn, (start, 1))[0]
 
     def results(self, state: tuple[Solve, Result]) -> Result:
         return state[1]
@@ -105,21 +87,9 @@ class Solves(parallel.Kernel):
         return self.replace(stride=np.int32(1), bundle=1, tile=1, block=1)
 
     def for_replay(self, state: tuple[Solve, Result] | None) -> "Solves":
-        task = self.task if state is None else self.task.replace(max_steps=self._reach(state))
+        """Every round gives the solves that are still running the same number of steps."""
+        task = self.task if state is None else self.task.replace(max_steps=state[0].steps.max())
         return self.unplanned().replace(task=task, stride=self.stride)
-
-    def _reach(self, state: tuple[Solve, Result]) -> Array:
-        """The step of the solves under way that are farthest along."""
-        running = state[0].steps[state[1].status == Status.RUNNING]
-        return running.max() if running.size else self.task.max_steps
-
-    def witnesses(self, stored: tuple[Solve, Result] | Result, count: int) -> list[np.ndarray]:
-        if isinstance(stored, Result):
-            return super().witnesses(stored, count)
-        steps, reach = stored[0].steps, self._reach(stored)
-        is_running, is_cut = (stored[1].status == status for status in (Status.RUNNING, Status.MAX_STEPS))
-        level = np.flatnonzero(np.where(is_running | is_cut, steps == reach, steps < reach))
-        return [level[spread_over(len(level))]] if len(level) else super().witnesses(stored, count)
 
     def evidence(self, stored: tuple[Solve, Result] | Result, lanes: np.ndarray) -> dict[str, PyTree]:
         """A solve that is cut short reports its best point."""
@@ -141,20 +111,6 @@ class Solves(parallel.Kernel):
         result = stored if isinstance(stored, Result) else stored[1]
         return not np.any(_is_off(self, lanes, result.x, result.value))
 
-    def stored_like(self, like: tuple[Solve, Result], format: int) -> PyTree:
-        return like if format >= 3 else (like[0]._replace(watch=[like[0].status] * 12), like[1])  # type: ignore[arg-type]
-
-    def migrated(self, state: PyTree, format: int) -> tuple[Solve, Result]:
-        if format >= 3:
-            return state
-        x0, value0, _, _, restart_value, _, _, lowest_value, lowest_norm, _, _, paused = state[0].watch
-        zeros = [np.zeros_like(state[0].steps)] * 4
-        watch = Watch(x0, value0, restart_value, lowest_value, lowest_norm, *zeros, paused, paused & False)  # type: ignore[call-arg]
-        return state[0]._replace(watch=watch), state[1]
-
-    def can_replay(self, format: int) -> bool:
-        return format >= 3 or isinstance(self.task.method, Frozen)
-
 
 @Jitted
 def _is_off(kernel: Solves, lanes: Lane, xs: PyTree, values: Array) -> Array:
@@ -174,16 +130,16 @@ def _together(
     """One evaluation per trip, so that no solve waits for another's line search."""
     (each, stop), shared = lanes, task.solver()
     trip = jax.vmap(lambda each, s, on: task.of_lane(each).solver().trip(s, on, lockstep=True))
-    glance = jax.vmap(lambda each, s, on: task.of_lane(each).solver().glance(s, on))
+    review = jax.vmap(lambda each, s: task.of_lane(each).solver().review(s))
     return alternate(
         lambda s: jnp.sum(shared.is_stepping(s, stop) & real) > floor,
         lambda s: loops.repeat(lambda s: trip(each, s, shared.is_stepping(s, stop)), s, block),
-        lambda s: jnp.any(shared.is_paused(s, stop)),
-        lambda s: glance(each, s, shared.is_paused(s, stop)),
+        lambda s: jnp.any(shared.is_paused(s)),
+        lambda s: review(each, s),
         s,
     )
 
 
 def _alone(task: Task, lane: tuple[PyTree, Array], s: Solve) -> Solve:
     each, stop = lane
-    return task.of_lane(each).solver().advance(s, stop)
+    return task.of_lane(each).solver().advance(s, stop - s.steps)

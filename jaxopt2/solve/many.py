@@ -20,7 +20,7 @@ from jaxopt2.core.tree import PyTree
 from jaxopt2.descent.loop import Solve
 from jaxopt2.parallel import format1
 from jaxopt2.parallel.host import to_host
-from jaxopt2.solve import single
+from jaxopt2.solve import safeguards, single
 from jaxopt2.solve.kernel import Lane, Solves
 from jaxopt2.solve.result import Result
 from jaxopt2.solve.task import Task
@@ -57,6 +57,23 @@ def minimize_many(
     """
     checks.choice("derivative", derivative, ("implicit", "unrolled"))
     lanes = _lanes(starts, each)
+    running = history, callback, derivative, progress, mesh, checkpoint
+    solve = lambda x0: _solve(fun, Lane(x0, lanes.each), method, options, *running)
+    return safeguards.guarded(solve, fun, lanes.x0, method, options)
+
+
+def _solve(
+    fun: Any,
+    lanes: Lane,
+    method: Any,
+    options: dict[str, Any],
+    history: bool,
+    callback: Any,
+    derivative: str,
+    progress: bool | None,
+    mesh: Any,
+    checkpoint: Any,
+) -> Result:
     count = len(jax.tree.leaves(lanes)[0])
     like = tree.element_like(lanes)
     task = Task.of(fun, like.x0, like.each, method, **options)

@@ -8,7 +8,7 @@ from jaxopt2.core import arrays, checks
 from jaxopt2.core.rule import Optimizer
 from jaxopt2.core.tracing import is_tracing
 from jaxopt2.core.tree import PyTree
-from jaxopt2.solve import single
+from jaxopt2.solve import safeguards, single
 from jaxopt2.solve.result import Result
 from jaxopt2.solve.task import Task
 
@@ -64,14 +64,19 @@ def minimize(
     if callback is not None:
         checks.function("callback", callback)
     x0 = arrays.as_params("x0", x0)
-    limits: dict[str, Any] = dict(lower=lower, upper=upper, tol=tol, norm=norm, max_steps=max_steps)
-    limits |= dict(max_evaluations=max_evaluations)
-    task = Task.of(fun, x0, None, method, args=args, has_aux=has_aux, maximizing=bool(maximizing), **limits)
-    task = task.replace(is_unrolled=derivative == "unrolled")
-    if not is_tracing():
-        return single.eager(task, x0, history, callback, progress)
-    watching = dict(history=bool(history), callback=callback)
-    return single.traceable(task, x0, max_steps=int(task.max_steps), derivative=derivative, **watching)
+    options: dict[str, Any] = dict(
+        args=args, lower=lower, upper=upper, tol=tol, norm=norm, max_steps=max_steps
+    )
+    options |= dict(max_evaluations=max_evaluations, has_aux=has_aux, maximizing=bool(maximizing))
+
+    def solve(x0: PyTree) -> Result:
+        task = Task.of(fun, x0, None, method, **options).replace(is_unrolled=derivative == "unrolled")
+        if not is_tracing():
+            return single.eager(task, x0, history, callback, progress)
+        watching = dict(history=bool(history), callback=callback)
+        return single.traceable(task, x0, max_steps=int(task.max_steps), derivative=derivative, **watching)
+
+    return safeguards.guarded(solve, fun, x0, method, options)
 
 
 def maximize(fun: Callable[..., Any], x0: PyTree, method: Optimizer | None = None, **options: Any) -> Result:

@@ -1,6 +1,5 @@
 """Run one solve: eagerly in short compiled calls, or inline when the caller is tracing."""
 
-import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -23,12 +22,7 @@ Callback = Callable[[Result], Any]
 
 
 def _advance(task: Task, state: Solve, budget: Array) -> tuple[Solve, Result]:
-    state = (solver := task.solver()).advance(state, solver.budget_end(state, budget))
-    return state, task.report(state)
-
-
-def _review(task: Task, state: Solve, budget: Array) -> tuple[Solve, Result]:
-    state = task.solver().review(state, jnp.bool_(True))
+    state = task.solver().advance(state, budget)
     return state, task.report(state)
 
 
@@ -56,17 +50,15 @@ def eager(task: Task, x0: PyTree, history: bool, callback: Callback | None, prog
             return result
         task = jax.device_put(task)
     entries, steps = [jax.device_get(_call(Task.entry, task, state))] if history else [], 0
-    options = parallel.single_options()
-    program = functools.cache(
-        lambda f: parallel.compiled(f, task, state, np.int32(0), options=options, donate=1)
+    advance = parallel.compiled(
+        _advance, task, state, np.int32(0), options=parallel.single_options(), donate=1
     )
     with parallel.Progress(progress, "minimize", None, " steps") as bar:
         while result is None or _is_running(result):
-            is_doubted = bool(np.asarray(state.watch.doubted))
-            call, began = program(_review if is_doubted else _advance), time.perf_counter()
-            state, result = call(task, state, np.int32(pacer.budget))
+            began = time.perf_counter()
+            state, result = advance(task, state, np.int32(pacer.budget))
             before, steps = steps, int(np.asarray(result.steps))
-            if not (stepwise or is_doubted):
+            if not stepwise:
                 pacer.observe(pacer.budget, time.perf_counter() - began)
             bar.update(steps)
             if history and steps > before:
@@ -113,7 +105,7 @@ def watched(
             callback(result)
 
     def turn(carry: tuple[Solve, Any]) -> tuple[Solve, Any]:
-        state = solver.run(carry[0], carry[0].steps + 1)
+        state = solver.advance(carry[0], jnp.int32(1))
         if callback is not None:
             jax.debug.callback(notify, state.steps > carry[0].steps, task.report(state))
         return state, None if path is None else write(carry[1], state)
@@ -127,7 +119,7 @@ def inline(
     def finish(task: Task, x0: PyTree) -> tuple[Solve, History | None]:
         if history or callback:
             return watched(task, task.begin(x0), max_steps + 1 if history else None, callback)
-        return task.solver().run(task.begin(x0), task.max_steps), None
+        return task.solver().advance(task.begin(x0), task.max_steps), None
 
     def plain(inputs: tuple[Task, PyTree]) -> Result:
         state, path = finish(*inputs)
@@ -138,7 +130,7 @@ def inline(
         result = (
             derivatives.implicit(inputs[0], state)
             if derivative == "implicit"
-            else derivatives.unrolled(*inputs, state, max_steps)
+            else derivatives.unrolled(*inputs, max_steps)
         )
         return result.replace(history=path)
 

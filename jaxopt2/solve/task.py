@@ -25,7 +25,6 @@ from jaxopt2.optimizers.lbfgsb import lbfgsb
 from jaxopt2.solve.result import History, Result
 
 DEFAULT_MAX_STEPS = 10_000
-NUMBERS_AT_ONCE = 2**22
 DENSE_UP_TO = 32  # variables, for the default method
 
 
@@ -57,7 +56,6 @@ class Task(Node):
     max_evaluations: Array | None
     norm: float = static()
     layout: Layout = static()
-    hands_over: bool = static()  # to Newton's method, if the method is slow
     is_unrolled: bool = static(default=False)  # in its derivatives
     mode: Mode = static(default=Mode.SINGLE)
 
@@ -99,7 +97,6 @@ class Task(Node):
             None if max_evaluations is None else np.int32(checks.count("max_evaluations", max_evaluations)),
             float(norm),
             layout,
-            method is None or (tol is None and getattr(rule, "hands_over", False)),
         )
 
     def work(self) -> float:
@@ -121,19 +118,8 @@ class Task(Node):
             if isinstance(method, Frozen)
             else method.stepper(self.layout, self.mode)
         )
-        stopping = Stopping(self.tol, self.norm, objective.eps, stepper.patience)
-        hand_over = min(100 + 10 * self.layout.size, 1000) if self.hands_over else None
-        at_once = max(NUMBERS_AT_ONCE // max(self.cost.function.code.widest, 1), 1)
-        return Solver(
-            objective,
-            stepper,
-            stopping,
-            self.max_steps,
-            self.max_evaluations,
-            hand_over,
-            self.is_unrolled,
-            at_once,
-        )
+        stopping = Stopping(self.tol, self.norm, objective.eps, stepper.monotone)
+        return Solver(objective, stepper, stopping, self.max_steps, self.max_evaluations, self.is_unrolled)
 
     def begin(self, x0: PyTree) -> Solve:
         state = self.solver().init(self.layout.ravel(x0))
