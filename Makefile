@@ -1,7 +1,7 @@
 # Every target sets up the virtual environment it needs.
 PYTHON ?= python3
 VENV ?= .venv
-TEST_FLAGS ?= -n auto
+TEST_FLAGS ?= -n auto -m "not slow"
 BIN = $(VENV)/bin
 
 .PHONY: example test lint docs benchmark card

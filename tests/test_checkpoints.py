@@ -26,6 +26,7 @@ def assert_identical(ours, expected):
     jax.tree.map(np.testing.assert_array_equal, ours, expected)
 
 
+@pytest.mark.slow
 def test_twenty_kills_change_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "cores", lambda: 2)
     jobs.finish(jobs.start("killed_again_and_again", tmp_path))

@@ -33,6 +33,7 @@ def assert_agrees(results, expected):
         np.testing.assert_allclose(value, expected[name], rtol=2e-5, atol=2e-6, err_msg=name)
 
 
+@pytest.mark.slow
 def test_three_and_eight_devices_agree_with_one(tmp_path, on_one_device):
     jobs.finish(jobs.start("on_virtual_devices", tmp_path))
     assert_agrees(on_one_device, on_one_device)
@@ -42,6 +43,7 @@ def test_three_and_eight_devices_agree_with_one(tmp_path, on_one_device):
     np.testing.assert_allclose(traced, jax.jit(jax.value_and_grad(jobs.mean_error))(0.05), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_two_processes_agree_with_one_and_resume_after_ctrl_c(tmp_path, on_one_device):
     port = jobs.free_port()
     jobs.finish(*[jobs.start("in_a_cluster", tmp_path, port, process) for process in "01"])

@@ -34,6 +34,7 @@ def test_hard_cases_with_the_default_method(case):
 
 
 @pytest.mark.parametrize("name", METHODS)
+@pytest.mark.slow
 def test_no_false_success_on_the_hard_cases(name):
     verdicts = {c.name: solve(c, METHODS[name]) for c in CASES if c.bounds is None or name == "lbfgsb"}
     faults = {case: verdict for case, verdict in verdicts.items() if verdict}

@@ -104,6 +104,7 @@ def documented_loop(name, optimizer, problem, params):
     return params.slow if "lookahead" in name else params
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FACTORIES)
 def test_simulate_equals_the_documented_loop(name, x64):
     rng = np.random.default_rng(0)

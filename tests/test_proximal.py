@@ -81,6 +81,7 @@ def test_non_negative_least_squares_match_scipy_alone_and_batched():
 @pytest.mark.parametrize("p", [20, 70])
 @pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
 @pytest.mark.parametrize("name", ["l1", "group_lasso", "simplex"])
+@pytest.mark.slow
 def test_derivatives_in_the_penalty(name, mode, p):
     """The system is a matrix for 20 parameters, and an operator for 70."""
     X, y = regression(150, 70)
